@@ -1,0 +1,1 @@
+"""What it means: analyses that turn a model into tidy tables. Nothing here draws."""

@@ -1,0 +1,1 @@
+"""What answers: the hooked transformer, its training, shipped weights and adapters."""

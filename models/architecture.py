@@ -1,0 +1,45 @@
+"""The settings that fix a transformer's shape."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from icl_lens.config import Config
+from icl_lens.tasks.layouts import Layout
+
+
+class Architecture(Config):
+    n_points: int = Field(ge=2, le=2048)
+    """The longest prompt, with its query."""
+    n_layers: int = Field(ge=1, le=256)
+    d_model: int = Field(ge=2, le=16384)
+    n_heads: int = Field(default=4, ge=1)
+    mlp_ratio: int = Field(default=2, ge=1, le=64)
+    layout: Layout = Layout.INTERLEAVED
+    positions: Literal["learned", "sinusoidal"] = "learned"
+    attention: Literal["softmax", "linear"] = "softmax"
+    """`linear` uses the masked scores as the pattern, with no softmax."""
+    activation: Literal["gelu", "gelu_tanh", "square"] = "gelu"
+    layer_norm: bool = True
+    bottleneck: bool = False
+    """An x token sees only itself and the y before it, so the context must fit in one vector."""
+
+    @property
+    def d_head(self) -> int:
+        return self.d_model // self.n_heads
+
+    @property
+    def d_mlp(self) -> int:
+        return self.d_model * self.mlp_ratio
+
+    @property
+    def n_block_parameters(self) -> int:
+        return self.n_layers * self.d_model * (4 * self.d_model + 2 * self.d_mlp)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.d_model % self.n_heads:
+            raise ValueError(f"n_heads ({self.n_heads}) must divide d_model ({self.d_model})")
+        if self.bottleneck and self.layout is Layout.SHIFTED:
+            raise ValueError("a bottleneck needs y tokens, and the shifted layout has none")
+        return self

@@ -1,0 +1,59 @@
+"""A checkpoint folder: `config.json` beside `model.safetensors`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from icl_lens.config import Config, parse
+from icl_lens.errors import InputError
+from icl_lens.files import read_versioned, write_json
+from icl_lens.memory import require
+from icl_lens.models.architecture import Architecture
+from icl_lens.models.transformer import Transformer
+from icl_lens.tasks.functions import AnyTask
+from icl_lens.tensor_files import read_tensors, write_tensors
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+class _Stored(Config):
+    format_version: int
+    name: str
+    task: AnyTask
+    model: Architecture
+
+
+def save_checkpoint(model: Transformer, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+    write_tensors(folder / WEIGHTS, {k: v.to(dtype) for k, v in model.state_dict().items()})
+    stored = {"name": model.name, "task": model.task.model_dump(), "model": model.arch.model_dump()}
+    write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **stored})
+
+
+def load_checkpoint(folder: Path) -> Transformer:
+    stored = parse(_Stored, read_versioned(folder / CONFIG, FORMAT_VERSION), folder / CONFIG)
+    require(8 * stored.model.n_block_parameters, f"The model in {folder / CONFIG}")
+    model = Transformer(stored.model, stored.task, stored.name)
+    weights, _ = read_tensors(folder / WEIGHTS)
+    check_tensors(weights, {k: v.shape for k, v in model.state_dict().items()}, folder / WEIGHTS)
+    model.load_state_dict(weights)
+    return model
+
+
+def check_tensors(
+    found: Mapping[str, Tensor], expected: Mapping[str, tuple[int, ...]], source: Path
+) -> None:
+    """Names every tensor that is missing, unexpected, misshapen or not finite."""
+    problems = [f"'{key}' is missing" for key in expected if key not in found]
+    for key, tensor in found.items():
+        if key not in expected:
+            problems.append(f"'{key}' is unexpected")
+        elif tensor.shape != expected[key]:
+            problems.append(f"'{key}' should be {list(expected[key])}, got {list(tensor.shape)}")
+        elif not tensor.isfinite().all():
+            problems.append(f"'{key}' holds NaN or infinity")
+    if problems:
+        more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
+        raise InputError(f"{source} does not fit its config: {'; '.join(problems[:8])}{more}.")

@@ -1,0 +1,88 @@
+"""One optimiser step at a time. A step's prompts depend only on the seed and the step's number."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from icl_lens.models.blocks import Mask
+from icl_lens.models.muon import Muon
+from icl_lens.models.recipe import Recipe
+from icl_lens.models.transformer import Transformer, attention_mask
+from icl_lens.tasks.prompts import Prompts, stream
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, name: str, device: torch.device) -> None:
+        self.recipe, self.step = recipe, 0
+        settings = recipe.training
+        self.model = Transformer(recipe.model, recipe.task, name, settings.seed).to(device)
+        matrices, others = [], []
+        for key, parameter in self.model.named_parameters():
+            if ".out." in key:  # each block starts as the identity
+                nn.init.zeros_(parameter)
+            is_matrix = key.startswith("blocks.") and parameter.ndim == 2
+            (matrices if is_matrix else others).append(parameter)
+        self.optimisers: dict[str, torch.optim.Optimizer] = {
+            "muon": Muon(matrices, settings.muon_lr, settings.weight_decay),
+            "adam": torch.optim.AdamW(
+                others, settings.adam_lr, betas=(0.9, 0.95), weight_decay=0, fused=True
+            ),
+        }
+
+    @property
+    def _done(self) -> float:
+        return self.step / self.recipe.training.steps
+
+    def batch(self) -> Prompts:
+        """This step's prompts. Unused dimensions are zero, and y keeps its full variance."""
+        full, settings, curriculum = self.recipe.task, self.recipe.training, self.recipe.curriculum
+        n_dims = curriculum.grown(curriculum.start_dims, full.n_dims, self._done)
+        n_points = curriculum.grown(curriculum.start_points, self.model.n_points, self._done)
+        task = full.model_copy(update={"n_dims": n_dims})
+        small = task.sample(settings.batch_size, n_points, stream(settings.seed, "train", self.step))
+        clean = small.clean * (full.error_scale / task.error_scale) ** 0.5
+        x = pad(small.x, (0, full.n_dims - n_dims))
+        return Prompts(x, clean + (small.y - small.clean), clean).to(self.model.device)
+
+    def _mask(self) -> Mask | None:
+        """While a bottleneck closes, a growing share of each batch must pass through it."""
+        fraction = self.recipe.curriculum.bottleneck_fraction
+        if not self.recipe.model.bottleneck or self._done >= fraction:
+            return None
+        masks = attention_mask(len(self.model.mask), bottleneck=False).to(self.model.mask)
+        masks = masks.repeat(self.recipe.training.batch_size, 1, 1, 1)
+        masks[: int(len(masks) * self._done / fraction)] = self.model.mask
+        return masks
+
+    def advance(self, prompts: Prompts) -> Tensor:
+        """Takes one step, and returns its loss: against clean labels, over all prefixes."""
+        predictions = self.model.compute(prompts.x, prompts.y, self._mask())
+        loss = (predictions - prompts.clean).square().mean() / self.recipe.task.error_scale
+        self.model.zero_grad()
+        torch.autograd.backward(loss)
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
+        for optimiser in self.optimisers.values():
+            for group in optimiser.param_groups:
+                group["lr"] = optimiser.defaults["lr"] * self.recipe.training.lr_factor(self.step)
+            optimiser.step()
+        self.step += 1
+        return loss.detach()
+
+    def state(self) -> dict[str, Tensor]:
+        """All that the next step depends on, as flat named tensors."""
+        state = {f"model/{key}": value for key, value in self.model.state_dict().items()}
+        for name, optimiser in self.optimisers.items():
+            for index, entry in optimiser.state_dict()["state"].items():
+                state |= {f"{name}/{index}/{key}": value for key, value in entry.items()}
+        return {**state, "step": torch.tensor(self.step)}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.step = int(state["step"])
+        self.model.load_state_dict({key: state[f"model/{key}"] for key in self.model.state_dict()})
+        for name, optimiser in self.optimisers.items():
+            entries: dict[int, dict[str, Tensor]] = {}
+            for path, value in state.items():
+                if path.startswith(f"{name}/"):
+                    _, index, key = path.split("/")
+                    entries.setdefault(int(index), {})[key] = value
+            optimiser.load_state_dict({**optimiser.state_dict(), "state": entries})

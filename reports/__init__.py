@@ -1,0 +1,1 @@
+"""What people see: figures, the HTML report and the explorer."""

@@ -1,0 +1,69 @@
+"""Typed settings, and reading them from TOML with errors that name the key."""
+
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from icl_lens.errors import InputError, nearest
+
+
+class Config(BaseModel):
+    """Frozen settings in which an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+C = TypeVar("C", bound=BaseModel)
+
+
+def read_text(path: Path) -> str:
+    """A file that a user typed. UTF-8, with or without a byte-order mark."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def parse(kind: type[C], values: Any, source: object) -> C:
+    """`values` as a `kind`, or one error that lists every bad key in `source`."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        keys = sorted(set(_keys(kind.model_json_schema())))
+        problems = []
+        for problem in error.errors():
+            key = ".".join(_typed_path(values, problem["loc"]))
+            if problem["type"] == "extra_forbidden":
+                typed = str(problem["loc"][-1])
+                hint = f" '{typed}' belongs elsewhere." if typed in keys else nearest(typed, keys)
+                problems.append(f"unknown key '{key}'.{hint}")
+            elif problem["type"] == "missing":
+                problems.append(f"'{key}' is missing.")
+            else:
+                cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
+                got = "" if isinstance(problem["input"], dict) else f", got {problem['input']!r}"
+                problems.append(f"{key + ': ' if key else ''}{cause}{got}.")
+        raise InputError(f"{source}: {' '.join(problems)}") from None
+
+
+def _keys(schema: dict[str, Any]) -> Iterator[str]:
+    for part in (schema, *schema.get("$defs", {}).values()):
+        yield from part.get("properties", {})
+
+
+def _typed_path(values: Any, location: tuple[int | str, ...]) -> Iterator[str]:
+    """The keys that the user typed, without the union tags that pydantic puts between them."""
+    for index, key in enumerate(location):
+        if isinstance(values, dict) and (key in values or index == len(location) - 1):
+            values = values.get(key)
+            yield str(key)

@@ -1,0 +1,70 @@
+"""Writing files so that a reader sees the old one or the new one, never a part."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from icl_lens.errors import InputError
+
+
+def write_files(contents: Mapping[Path, bytes | str]) -> None:
+    """Writes every file beside its place first, so that a full disk replaces none of them."""
+    partials = {path: path.with_name(f".{path.name}.{os.getpid()}.partial") for path in contents}
+    try:
+        for path, content in contents.items():
+            with naming(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with partials[path].open("wb") as file:
+                    file.write(content.encode() if isinstance(content, str) else content)
+                    file.flush()
+                    os.fsync(file.fileno())
+        for path, partial in partials.items():
+            with naming(path):
+                partial.replace(path)
+    finally:
+        for partial in partials.values():
+            with suppress(OSError):
+                partial.unlink()
+
+
+def write_file(path: Path, content: bytes | str) -> None:
+    write_files({path: content})
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Make an OS error name `path`: a full disk's error names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_file(path, to_json(value))
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object of ours, refused if its `format_version` is not one we can read."""
+    try:
+        stored = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}.") from None
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path} has no format_version, so icl-lens did not write it.")
+    if version > newest:
+        raise InputError(
+            f"{path} has format version {version}, and this icl-lens reads up to {newest}. "
+            "Upgrade icl-lens."
+        )
+    return dict(stored)

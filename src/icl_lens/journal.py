@@ -1,0 +1,77 @@
+"""Finished pieces of work, kept on disk so that an interrupted run does only the rest."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from torch import Tensor
+
+from icl_lens.errors import InputError
+from icl_lens.tensor_files import read_tensors, write_tensors
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some rows for each of several tables, and any tensors that were fitted on the way."""
+
+    rows: Mapping[str, list[Row]]
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+def digest(*parts: object) -> str:
+    """A hash of tensors, by value, and of anything else, by its repr."""
+    state = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            state.update(part.detach().cpu().float().contiguous().numpy().tobytes())
+        else:
+            state.update(repr(part).encode())
+    return state.hexdigest()
+
+
+@dataclass(frozen=True)
+class Journal:
+    folder: Path | None = None
+    """None keeps nothing."""
+    key: str = ""
+
+    def about(self, *parts: object) -> "Journal":
+        """The journal for work that depends on `parts` too."""
+        return Journal(self.folder, digest(self.key, version("icl-lens"), *parts))
+
+    def get(self, name: str) -> Piece | None:
+        if self.folder is None:
+            return None
+        try:
+            tensors, metadata = read_tensors(self._path(self.folder, name))
+        except InputError:  # not done yet, or damaged: either way it is computed again
+            return None
+        return Piece(json.loads(metadata["rows"]), tensors)
+
+    def put(self, name: str, piece: Piece) -> Piece:
+        if self.folder is not None:
+            metadata = {"rows": json.dumps(piece.rows)}
+            write_tensors(self._path(self.folder, name), piece.tensors, metadata)
+        return piece
+
+    def once(self, name: str, compute: Callable[[], Piece]) -> Piece:
+        return self.get(name) or self.put(name, compute())
+
+    def _path(self, folder: Path, name: str) -> Path:
+        return folder / f"{digest(self.key, name)[:24]}.safetensors"
+
+
+def tables(model: str, pieces: list[Piece]) -> dict[str, pd.DataFrame]:
+    """The pieces' rows as tidy tables, each starting with `model`."""
+    rows: dict[str, list[Row]] = {}
+    for piece in pieces:
+        for name, some in piece.rows.items():
+            rows.setdefault(name, []).extend({"model": model, **row} for row in some)
+    return {name: pd.DataFrame(table) for name, table in rows.items() if table}

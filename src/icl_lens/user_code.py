@@ -1,0 +1,109 @@
+"""Users' own functions, given directly or as `file.py:name`, and checks on what they return."""
+
+import hashlib
+import inspect
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icl_lens.errors import InputError, unknown
+
+Named = str | Callable[..., Any]
+"""A built-in's name, `file.py:name`, or a function."""
+
+
+def is_user_code(value: Named) -> bool:
+    return callable(value) or value.rpartition(":")[0].endswith(".py")
+
+
+def relative_to(folder: Path, value: str) -> str:
+    """`file.py:name` as a config file in `folder` means it. Other names stay as they are."""
+    return str(folder.resolve() / value) if is_user_code(value) else value
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    name: str
+    function: Callable[..., Any]
+    digest: str
+    """A hash of the file that defines it, so that results do not outlive an edit."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Tensors are copied, so that a function that edits them in place harms nothing."""
+        with blaming(f"'{self.name}'"):
+            return self.function(*(a.clone() if isinstance(a, Tensor) else a for a in arguments))
+
+    def checked(self, value: Any, shape: Sequence[int | None]) -> Tensor:
+        """`value` as a finite float64 tensor of this shape, where None stands for any size."""
+        expected = "[" + ", ".join("any" if size is None else str(size) for size in shape) + "]"
+        if not isinstance(value, Tensor | np.ndarray):
+            raise InputError(
+                f"'{self.name}' must return an array of shape {expected}, "
+                f"got {type(value).__name__}."
+            )
+        with blaming(f"'{self.name}'"):
+            tensor = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)
+        sizes = zip(shape, tensor.shape, strict=False)
+        if tensor.ndim != len(shape) or any(want not in (None, got) for want, got in sizes):
+            raise InputError(f"'{self.name}' must return {expected}, got {list(tensor.shape)}.")
+        if not tensor.isfinite().all():
+            where = (~tensor.isfinite()).nonzero()[0].tolist()
+            got = tensor[tuple(where)].item()
+            raise InputError(f"'{self.name}' must return finite numbers, got {got} at {where}.")
+        return tensor.detach().double()
+
+
+def user_function(value: Named) -> UserFunction:
+    """For `file.py:name`, this runs the file."""
+    if callable(value):
+        name = getattr(value, "__name__", type(value).__name__)
+        return UserFunction(name, value, _digest_of(value))
+    file, _, name = value.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise InputError(f"'{value}' names the file {path}, which does not exist.")
+    source = path.read_bytes()
+    digest = hashlib.sha256(source).hexdigest()
+    module = sys.modules[f"user_{digest[:16]}"] = types.ModuleType(f"user_{digest[:16]}")
+    module.__file__ = str(path)
+    if str(path.parent) not in sys.path:  # as `python file.py` would, so its neighbours import
+        sys.path.append(str(path.parent))
+    with blaming(str(file)):
+        exec(compile(source, path, "exec"), vars(module))
+    if not callable(getattr(module, name, None)):
+        defined = [k for k, v in vars(module).items() if inspect.isfunction(v)]
+        raise unknown(f"function in {file}:", name, defined)
+    return UserFunction(name, getattr(module, name), digest)
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Turns an exception in a user's code into a message that says where it was raised."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        ours = (str(Path(__file__).parent), sys.prefix, sys.base_prefix)
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [f for f in frames if not f.filename.startswith(ours)]
+        place = f" ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else ""
+        raise InputError(f"{culprit} raised {type(error).__name__}: {error}{place}") from error
+
+
+def _digest_of(function: Callable[..., Any]) -> str:
+    """A function typed at a prompt has no source, and its address then keeps it distinct."""
+    try:
+        source = inspect.getsource(function)
+    except (OSError, TypeError):
+        source = repr(function)
+    return hashlib.sha256(source.encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""What is asked: prompts, function classes, prompt files and reference algorithms."""

@@ -1,0 +1,119 @@
+"""Reference algorithms, by name: `ols`, `ridge:0.1`, `gd:8`, `knn:3`, …"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from icl_lens.errors import InputError, unknown
+from icl_lens.tasks import solvers
+from icl_lens.tasks.functions import LinearFamily, Task
+from icl_lens.tasks.iterates import FAMILIES, stable_step_size
+from icl_lens.tasks.solvers import Inputs, Labels, Weights
+from icl_lens.user_code import Named, UserFunction, is_user_code, user_function
+
+Queries = Float[Tensor, "batch query dim"]
+Answers = Float[Tensor, "batch query"]
+
+NAMES = (
+    *("ols", "ridge:λ", "bayes", "averaging", "knn:n", "zero"),
+    *(f"{family}:t" for family in FAMILIES),
+    "file.py:function",
+)
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    name: str
+    answer: Callable[[Inputs, Labels, Queries], Answers]
+    """Predictions for queries after one context."""
+    weights: Callable[[Inputs, Labels], Weights] | None = None
+    """The estimate of w, if the answers are linear in the query."""
+    code_digest: str = ""
+
+    def predict(self, x: Tensor, y: Tensor) -> Float[Tensor, "batch point"]:
+        """Every prefix at once: column k has seen k examples. With none, the answer is 0."""
+        columns = [self.answer(x[:, :k], y[:, :k], x[:, k : k + 1]) for k in range(1, x.shape[1])]
+        return torch.cat([torch.zeros_like(y[:, :1], dtype=torch.float64), *columns], dim=1)
+
+
+def linear(name: str, weights: Callable[[Inputs, Labels], Weights]) -> Algorithm:
+    def answer(x: Inputs, y: Labels, queries: Queries) -> Answers:
+        return torch.einsum("bqd,bd->bq", queries.double(), weights(x, y))
+
+    return Algorithm(name, answer, weights)
+
+
+def nearest_neighbours(x: Inputs, y: Labels, queries: Queries, n: int) -> Answers:
+    """The mean label of the n nearest examples, or of all if there are fewer."""
+    distances = torch.cdist(queries.double(), x.double())
+    nearest = distances.topk(min(n, x.shape[1]), largest=False).indices
+    return y.double()[:, None].expand_as(distances).gather(2, nearest).mean(-1)
+
+
+def custom(function: UserFunction) -> Algorithm:
+    def answer(x: Inputs, y: Labels, queries: Queries) -> Answers:
+        answers = function(*(part.double().cpu() for part in (x, y, queries)))
+        return function.checked(answers, queries.shape[:2]).to(x.device)
+
+    return Algorithm(function.name, answer, code_digest=function.digest)
+
+
+def algorithm(name: Named, task: Task, n_points: int, step_size: float | None = None) -> Algorithm:
+    """The algorithm called `name`. Its default step size suits prompts of `n_points` points."""
+    if callable(name) or is_user_code(name):
+        return custom(user_function(name))
+    name = name.strip().lower()
+    kind, _, argument = name.partition(":")
+    if kind in FAMILIES:
+        family = FAMILIES[kind]
+        steps = whole_number(name, argument or "1", 0, family.max_steps)
+        eta = step_size or stable_step_size(n_points - 1, task.n_dims)
+        return linear(name, lambda x, y: family.iterates(x, y, eta, [steps])[0])
+    if kind == "ridge":
+        return linear(name, partial(solvers.ridge, penalty=penalty(name, argument)))
+    if kind == "knn":
+        n = whole_number(name, argument or "3", 1, 10**6)
+        return Algorithm(name, partial(nearest_neighbours, n=n))
+    if name == "ols":
+        return linear(name, solvers.ols)
+    if name == "averaging":
+        return linear(name, lambda x, y: solvers.xty(x, y) / max(1, x.shape[1]))
+    if name == "zero":
+        return linear(name, lambda x, y: torch.zeros_like(solvers.xty(x, y)))
+    if name == "bayes":
+        if not isinstance(task, LinearFamily) or not task.has_gaussian_weights:
+            raise InputError(
+                f"'bayes' needs a linear task with Gaussian weights, and this {task.kind} task "
+                "has no Bayes predictor in closed form."
+            )
+        variance = task.weight_variance
+        return linear(name, partial(solvers.bayes, noise=task.noise, weight_variance=variance))
+    raise unknown("algorithm", name, NAMES)
+
+
+def best_known(task: Task) -> str:
+    """The algorithm to hold a model's loss against."""
+    has_bayes = isinstance(task, LinearFamily) and task.has_gaussian_weights
+    return "bayes" if task.is_noisy and has_bayes else "ols"
+
+
+def whole_number(name: str, text: str, low: int, high: int) -> int:
+    if not (text.isdecimal() and low <= int(text) <= high):
+        raise InputError(f"'{name}' needs a whole number from {low} to {high:,} after the colon.")
+    return int(text)
+
+
+def penalty(name: str, text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        kind = name.partition(":")[0]
+        raise InputError(f"'{name}' needs a penalty of 0 or more after a colon, as in {kind}:0.1.")
+    return value

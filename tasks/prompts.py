@@ -1,0 +1,49 @@
+"""A batch of prompts, and the named random streams that draw them.
+
+Axes, here and everywhere: `batch` counts prompts, `point` examples (x, y), `dim` the coordinates
+of x, `position` tokens, and `d_model` the residual stream.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Prompts:
+    x: Float[Tensor, "batch point dim"]
+    y: Float[Tensor, "batch point"]
+    """The labels that the model is shown."""
+    clean: Float[Tensor, "batch point"]
+    """The labels before noise, which errors are measured against."""
+    latents: Mapping[str, Tensor] = field(default_factory=dict)
+    """What the task drew for each prompt, such as `w`. The first axis is `batch`."""
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Prompts":
+        latents = {name: value[rows] for name, value in self.latents.items()}
+        return Prompts(self.x[rows], self.y[rows], self.clean[rows], latents)
+
+    def prefix(self, k: int) -> "Prompts":
+        """k labelled examples, then the query."""
+        n = k + 1
+        return Prompts(self.x[:, :n], self.y[:, :n], self.clean[:, :n], self.latents)
+
+    def to(self, device: torch.device) -> "Prompts":
+        latents = {name: value.to(device) for name, value in self.latents.items()}
+        return Prompts(self.x.to(device), self.y.to(device), self.clean.to(device), latents)
+
+
+def stream(seed: int, *purpose: object) -> torch.Generator:
+    """A generator of its own for each purpose, so that one seed never reuses a prompt.
+
+    It lives on the CPU, which makes prompts the same on every device.
+    """
+    digest = hashlib.sha256(repr((seed, *purpose)).encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:8]) >> 1)

@@ -1,0 +1,58 @@
+"""Closed-form estimates of w from one context. All work in float64, for any k and any rank."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+Inputs = Float[Tensor, "batch k dim"]
+Labels = Float[Tensor, "batch k"]
+Weights = Float[Tensor, "batch dim"]
+
+
+def xty(x: Inputs, y: Labels) -> Weights:
+    return torch.einsum("bkd,bk->bd", x.double(), y.double())
+
+
+def xtx(x: Inputs) -> Float[Tensor, "batch dim dim"]:
+    return x.double().mT @ x.double()
+
+
+def ols(x: Inputs, y: Labels) -> Weights:
+    """The minimum-norm solution, by SVD: `torch.linalg.lstsq` is wrong when X lacks full rank.
+
+    Singular values below the rounding error of x's own type count as zero. Otherwise float32
+    points drawn from a subspace would look like full-rank data.
+    """
+    rtol = torch.finfo(x.dtype).eps * max(x.shape[1:])
+    inverse: Tensor = torch.linalg.pinv(x.double(), rtol=rtol)
+    return torch.einsum("bdk,bk->bd", inverse, y.double())
+
+
+def regularised_inverse(x: Inputs, penalty: float) -> Float[Tensor, "batch dim dim"]:
+    identity = torch.eye(x.shape[-1], dtype=torch.float64, device=x.device)
+    inverse: Tensor = torch.linalg.inv(xtx(x) + penalty * identity)
+    return inverse
+
+
+def ridge(x: Inputs, y: Labels, penalty: float) -> Weights:
+    """(XᵀX + λI)⁻¹Xᵀy, and its limit, OLS, at λ = 0."""
+    if penalty == 0:
+        return ols(x, y)
+    u, s, vh = torch.linalg.svd(x.double(), full_matrices=False)
+    return torch.einsum("bkr,bk,br,brd->bd", u, y.double(), s / (s**2 + penalty), vh)
+
+
+def bayes(x: Inputs, y: Labels, noise: tuple[float, ...], weight_variance: float) -> Weights:
+    """The posterior mean for w ~ N(0, τ²I) and σ drawn from `noise`.
+
+    That is each σ's ridge, λ = σ²/τ², averaged by marginal likelihood.
+    """
+    ridges = torch.stack([ridge(x, y, sigma**2 / weight_variance) for sigma in noise])
+    if len(noise) == 1:
+        return ridges[0]
+    variances, axes = torch.linalg.eigh(weight_variance * xtx(x.mT))
+    along = torch.einsum("bkr,bk->br", axes, y.double())
+    # The floor keeps σ = 0 finite: noiseless labels still carry their rounding error.
+    totals = torch.stack([variances.clamp(min=0) + max(sigma**2, 1e-10) for sigma in noise])
+    posterior = (-0.5 * (along**2 / totals + totals.log()).sum(-1)).softmax(0)
+    return torch.einsum("sb,sbd->bd", posterior, ridges)
