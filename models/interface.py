@@ -163,6 +163,10 @@ class Model(HookedRootModule, ABC):
                 answers.append(self.compute(run.x, run.y)[:, -1])
         return torch.stack(answers)
 
+    def read_out(self, resid: Resid) -> Float[Tensor, "batch position"]:
+        """What follows the last layer. Only for models with `n_heads`."""
+        raise InputError(f"{self.name} does not expose its read-out.")
+
     def contributions(self, x: Tensor, y: Tensor) -> dict[str, Float[Tensor, " batch"]]:
         """The last prediction as a sum over components. Only for models with `n_heads`."""
         raise InputError(f"{self.name} does not expose its heads and MLPs.")
@@ -200,7 +204,9 @@ class Model(HookedRootModule, ABC):
         values = values.to(self._like)
         if not values.isfinite().all():
             where = (~values.isfinite()).nonzero()[0].tolist()
-            raise InputError(f"{name}{where} is {values[tuple(where)].item()}, not a finite number.")
+            raise InputError(
+                f"{name}{where} is {values[tuple(where)].item()}, not a finite number."
+            )
         return values
 
     def run_with_cache(  # type: ignore[override]
@@ -213,7 +219,9 @@ class Model(HookedRootModule, ABC):
     def get_caching_hooks(self, names_filter: Any = None, *args: Any, **kwargs: Any) -> Any:
         if names_filter is not None:
             self._check_hooks(names_filter)
-        if names_filter is not None and not (isinstance(names_filter, str) or callable(names_filter)):
+        if names_filter is not None and not (
+            isinstance(names_filter, str) or callable(names_filter)
+        ):
             names_filter = list(names_filter)
         return super().get_caching_hooks(names_filter, *args, **kwargs)
 

@@ -1,7 +1,7 @@
 """A training recipe: the task, the architecture, the optimiser and the curriculum."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -67,6 +67,11 @@ class Recipe(Config):
             if not 0 <= step <= self.training.steps:
                 raise ValueError(f"snapshot {step} is outside steps 0 to {self.training.steps}")
         return self
+
+    def changed(self, **sections: dict[str, Any]) -> "Recipe":
+        """With some settings replaced, and checked again."""
+        values = {name: getattr(self, name).model_dump() | new for name, new in sections.items()}
+        return parse(Recipe, dict(self) | values, "The recipe")
 
 
 def read_recipe(source: str | Path) -> tuple[str, Recipe]:

@@ -39,7 +39,9 @@ class Trainer:
         n_dims = curriculum.grown(curriculum.start_dims, full.n_dims, self._done)
         n_points = curriculum.grown(curriculum.start_points, self.model.n_points, self._done)
         task = full.model_copy(update={"n_dims": n_dims})
-        small = task.sample(settings.batch_size, n_points, stream(settings.seed, "train", self.step))
+        small = task.sample(
+            settings.batch_size, n_points, stream(settings.seed, "train", self.step)
+        )
         clean = small.clean * (full.error_scale / task.error_scale) ** 0.5
         x = pad(small.x, (0, full.n_dims - n_dims))
         return Prompts(x, clean + (small.y - small.clean), clean).to(self.model.device)

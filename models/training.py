@@ -30,7 +30,6 @@ Log = list[dict[str, Any]]
 
 def run_training(recipe: Recipe, name: str, folder: Path, device: torch.device) -> pd.DataFrame:
     """Trains into `folder`, from its last checkpoint if it has one. Returns the loss log."""
-    require(_memory(recipe), "This recipe", "Lower batch_size, d_model or n_layers.")
     trainer = Trainer(recipe, name, device)
     log = _resume(trainer, folder)
     settings, monitor = recipe.training, _Monitor(trainer, log)
@@ -50,7 +49,7 @@ def run_training(recipe: Recipe, name: str, folder: Path, device: torch.device) 
                         f"good checkpoint, from step {saved}. Lower muon_lr or adam_lr."
                     )
                 log.append(row)
-                note = f"loss {row['loss']:.4f} ({row['reference']} {row['reference_loss']:.4f})"
+                note = f"loss {row['loss']:.4f} ({row['reference'].upper()} {row['reference_loss']:.4f})"
             if save:
                 _save(trainer, log, folder)
                 saved = step
@@ -131,10 +130,11 @@ def _resume(trainer: Trainer, folder: Path) -> Log:
     return list(json.loads(metadata["log"]))
 
 
-def _memory(recipe: Recipe) -> float:
-    """Bytes for weights, gradients and optimiser, and the activations kept for the backward pass."""
+def check_fits(recipe: Recipe) -> None:
+    """Counts the weights, gradients and optimiser, and the activations kept for the backward pass."""
     arch = recipe.model
     length = arch.n_points * arch.layout.stride
     per_token = 12 * arch.d_model + 2 * arch.d_mlp + 3 * arch.n_heads * length
     activations = recipe.training.batch_size * length * arch.n_layers * per_token
-    return 4 * (8 * arch.n_block_parameters + activations)
+    needed = 4 * (8 * arch.n_block_parameters + activations)
+    require(needed, "This recipe", "Lower batch_size, d_model or n_layers.")

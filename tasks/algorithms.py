@@ -10,8 +10,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from icl_lens.errors import InputError, unknown
-from icl_lens.tasks import solvers
-from icl_lens.tasks.functions import LinearFamily, Task
+from icl_lens.tasks import learners, solvers
+from icl_lens.tasks.functions import LinearFamily, SparseLinear, Task, Tree
 from icl_lens.tasks.iterates import FAMILIES, stable_step_size
 from icl_lens.tasks.solvers import Inputs, Labels, Weights
 from icl_lens.user_code import Named, UserFunction, is_user_code, user_function
@@ -22,7 +22,7 @@ Answers = Float[Tensor, "batch query"]
 NAMES = (
     *("ols", "ridge:λ", "bayes", "averaging", "knn:n", "zero"),
     *(f"{family}:t" for family in FAMILIES),
-    "file.py:function",
+    *("lasso:α", "tree:depth", "sign-tree:depth", "xgboost", "sign-xgboost", "file.py:function"),
 )
 
 
@@ -79,6 +79,15 @@ def algorithm(name: Named, task: Task, n_points: int, step_size: float | None = 
     if kind == "knn":
         n = whole_number(name, argument or "3", 1, 10**6)
         return Algorithm(name, partial(nearest_neighbours, n=n))
+    if kind == "lasso":
+        lasso = learners.lasso(penalty(name, argument))
+        return Algorithm(name, partial(learners.fit_each, learner=lasso))
+    if kind in ("tree", "sign-tree"):
+        tree = learners.greedy_tree(whole_number(name, argument or "4", 1, 64))
+        return Algorithm(name, partial(learners.fit_each, learner=tree, signs=kind != "tree"))
+    if name in ("xgboost", "sign-xgboost"):
+        trees = learners.boosted_trees()
+        return Algorithm(name, partial(learners.fit_each, learner=trees, signs=name != "xgboost"))
     if name == "ols":
         return linear(name, solvers.ols)
     if name == "averaging":
@@ -100,6 +109,16 @@ def best_known(task: Task) -> str:
     """The algorithm to hold a model's loss against."""
     has_bayes = isinstance(task, LinearFamily) and task.has_gaussian_weights
     return "bayes" if task.is_noisy and has_bayes else "ols"
+
+
+def default_references(task: Task) -> list[str]:
+    if isinstance(task, Tree):
+        return [f"tree:{task.depth}", f"sign-tree:{task.depth}", "knn:3", "zero"]
+    particular = ["lasso:0.01"] if isinstance(task, SparseLinear) else ["ridge:0.1"]
+    if isinstance(task, LinearFamily) and best_known(task) == "bayes":
+        penalties = sorted({sigma**2 / task.weight_variance for sigma in task.noise if sigma})
+        particular = ["bayes"] * (len(set(task.noise)) > 1) + [f"ridge:{p:.4g}" for p in penalties]
+    return ["ols", *particular, "gd", "averaging", "knn:3", "zero"]
 
 
 def whole_number(name: str, text: str, low: int, high: int) -> int:

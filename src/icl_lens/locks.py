@@ -8,6 +8,9 @@ from filelock import FileLock, Timeout
 
 from icl_lens.errors import InputError
 
+WORK = ".work"
+"""Inside an output folder: the journal of finished work. It is safe to delete."""
+
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
@@ -23,6 +26,9 @@ def locked(folder: Path) -> Iterator[None]:
             f"Another run is writing to {folder}. Wait for it, or choose another folder."
         ) from None
     try:
+        for inside in (folder, folder / WORK, folder / "figures"):
+            for leftover in inside.glob(".*.partial"):  # from a run that was killed
+                leftover.unlink()
         yield
     finally:
         lock.release()

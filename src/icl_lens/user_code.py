@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import sys
+import sysconfig
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,12 @@ from icl_lens.errors import InputError, unknown
 Named = str | Callable[..., Any]
 """A built-in's name, `file.py:name`, or a function."""
 
+_LIBRARIES = (
+    str(Path(__file__).parent),
+    sysconfig.get_path("stdlib"),
+    sysconfig.get_path("purelib"),
+)
+
 
 def is_user_code(value: Named) -> bool:
     return callable(value) or value.rpartition(":")[0].endswith(".py")
@@ -35,7 +42,7 @@ class UserFunction:
     name: str
     function: Callable[..., Any]
     digest: str
-    """A hash of the file that defines it, so that results do not outlive an edit."""
+    """A hash of the file that defines it and the neighbours that it imports, so that results do not outlive an edit."""
 
     def __call__(self, *arguments: Any) -> Any:
         """Tensors are copied, so that a function that edits them in place harms nothing."""
@@ -82,7 +89,21 @@ def user_function(value: Named) -> UserFunction:
     if not callable(getattr(module, name, None)):
         defined = [k for k, v in vars(module).items() if inspect.isfunction(v)]
         raise unknown(f"function in {file}:", name, defined)
+    neighbours = sorted(_neighbours(module, path.parent, set()))
+    digest = hashlib.sha256(b"".join([source, *(p.read_bytes() for p in neighbours)])).hexdigest()
     return UserFunction(name, getattr(module, name), digest)
+
+
+def _neighbours(module: types.ModuleType, folder: Path, seen: set[Path]) -> set[Path]:
+    """The files in `folder` that `module` imports from, directly or through one another."""
+    for value in list(vars(module).values()):
+        other = value if inspect.ismodule(value) else inspect.getmodule(value)
+        file = Path(getattr(other, "__file__", None) or "")
+        is_theirs = file.is_relative_to(folder) and not str(file).startswith(_LIBRARIES)
+        if other and is_theirs and file not in seen and not other.__name__.startswith("icl_lens"):
+            seen.add(file)
+            _neighbours(other, folder, seen)
+    return seen
 
 
 @contextmanager
@@ -93,9 +114,8 @@ def blaming(culprit: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        ours = (str(Path(__file__).parent), sys.prefix, sys.base_prefix)
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = [f for f in frames if not f.filename.startswith(ours)]
+        theirs = [f for f in frames if not f.filename.startswith(_LIBRARIES)]
         place = f" ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else ""
         raise InputError(f"{culprit} raised {type(error).__name__}: {error}{place}") from error
 

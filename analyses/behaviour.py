@@ -1,0 +1,194 @@
+"""What a model does, against reference algorithms: mse, SPD and ILWD, by k."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from icl_lens.errors import InputError, in_range
+from icl_lens.journal import Journal, Piece, Row
+from icl_lens.memory import require
+from icl_lens.models.interface import Model
+from icl_lens.probes.intervals import mean_summary
+from icl_lens.progress import track
+from icl_lens.tasks.algorithms import Algorithm, algorithm, default_references
+from icl_lens.tasks.functions import Task
+from icl_lens.tasks.iterates import stable_step_size
+from icl_lens.tasks.prompts import stream
+from icl_lens.tasks.shifts import Episodes, Shift, shift
+from icl_lens.user_code import Named
+
+DEFAULT_PROMPTS, FEWEST_PROMPTS = 2000, 10
+ILWD_SHARE, FEWEST_FOR_ILWD = 0.1, 50
+"""ILWD asks many queries after each context, so it uses this share of the prompts."""
+QUERIES_PER_DIM = 8
+
+Key = tuple[str, str, str]
+"""Metric, predictor, reference."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A comparison's settings, checked."""
+
+    model: Model
+    task: Task
+    references: list[Algorithm]
+    shift: Shift
+    ks: list[int]
+    n_prompts: int
+    step_size: float
+    seed: int
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        to: Sequence[Named] | None = None,
+        shift_name: str | None = None,
+        noise: float | None = None,
+        ks: Sequence[int] | None = None,
+        n_prompts: int | None = None,
+        step_size: float | None = None,
+        seed: int = 0,
+    ) -> Self:
+        task, d, how = model.task, model.n_dims, shift(shift_name)
+        if noise is not None:
+            if not 0 <= noise < 1e6:
+                raise InputError(f"The noise σ must be 0 or more, and below 1e6; got {noise}.")
+            task = task.model_copy(update={"noise": (float(noise),)})
+        longest = how.longest_context(d, model.n_points)
+        if how.kind == "orthogonal" and max(ks or [1]) >= d:
+            raise InputError(
+                f"The shift 'orthogonal' needs k < d = {d}: {d} examples span the whole space, "
+                "and leave no direction for the query."
+            )
+        ks = in_range("k", range(1, longest + 1) if ks is None else ks, 1, longest)
+        n_prompts = DEFAULT_PROMPTS if n_prompts is None else n_prompts
+        if n_prompts < FEWEST_PROMPTS:
+            raise InputError(
+                f"An interval needs at least {FEWEST_PROMPTS} prompts, got {n_prompts}."
+            )
+        eta = step_size or stable_step_size(model.n_points - 1, d) / how.top_eigenvalue(d)
+        named = default_references(model.task) if to is None else dict.fromkeys(to)
+        references = [algorithm(name, model.task, model.n_points, eta) for name in named]
+        names = ["model", *(reference.name for reference in references)]
+        if len(set(names)) < len(names) or not references:
+            raise InputError(
+                f"Give at least one algorithm, each with its own name; got {names[1:]}."
+            )
+        per_prompt = 50 * d * (ks[-1] + 1 + d) + 50 * len(ks) * len(names)
+        require(n_prompts * per_prompt, "This comparison", "Lower --n-prompts.")
+        return cls(model, task, references, how, ks, n_prompts, eta, seed)
+
+    def settings(self) -> dict[str, object]:
+        return {
+            "to": [reference.name for reference in self.references],
+            "shift": self.shift.name,
+            "noise": list(self.task.noise),
+            "k": self.ks,
+            "n_prompts": self.n_prompts,
+            "step_size": self.step_size,
+        }
+
+    def notes(self) -> list[str]:
+        keys = [("mse", reference.name, "truth") for reference in self.references]
+        ks = [str(k) for k in self.ks if any(self.lacks_a_mean(key, k) for key in keys)]
+        left_out = (
+            f"OLS is left out at k = {', '.join(ks)}: with noise, its error has no finite mean."
+        )
+        return [left_out] if ks else []
+
+    def lacks_a_mean(self, key: Key, k: int) -> bool:
+        """With noise, OLS's error has no finite mean when k is within 1 of X's greatest rank."""
+        d = self.task.n_dims
+        rank = max(1, d // 2) if self.shift.kind == "half_subspace" else d
+        is_ols = any(name in ("ols", "ridge:0", "ridge:0.0") for name in key)
+        return self.task.is_noisy and is_ols and abs(k - rank) <= 1
+
+
+def compare_behaviour(plan: Comparison, journal: Journal) -> Piece:
+    """The tables `behaviour`, by k, and `behaviour_means`, averaged over k."""
+    code = [reference.code_digest for reference in plan.references]
+    journal = journal.about(plan.model.identity(), plan.settings(), plan.seed, code)
+    return journal.once("behaviour", lambda: _compare(plan))
+
+
+def _compare(plan: Comparison) -> Piece:
+    model, n_points = plan.model, plan.ks[-1] + 1
+    episodes = plan.shift.sample(plan.task, plan.n_prompts, n_points, stream(plan.seed, "compare"))
+    prompts = episodes.prompts
+    whole = model.predict(prompts.x, prompts.y) if episodes.queries is prompts.x else None
+    rows: list[Row] = []
+    by_k: dict[Key, dict[int, Tensor]] = {}
+    for k in track(plan.ks, f"Comparing {model.name}"):
+        gaps, fit_r2 = _weight_gaps(plan, episodes, k)
+        for key, squares in (_answer_gaps(plan, episodes, k, whole) | gaps).items():
+            if not squares.isfinite().all():
+                raise InputError(f"At k = {k}, {key[1]} or {key[2]} gave NaN or infinity.")
+            if not plan.lacks_a_mean(key, k):
+                by_k.setdefault(key, {})[k] = squares / plan.task.error_scale
+                [cells] = mean_summary("value", by_k[key][k])
+                extra = {"fit_r2": fit_r2 if key[0] == "ilwd" else None}
+                rows.append({**_names(plan, key), "k": k, **cells, **extra})
+    means: list[Row] = []
+    shared = [k for k in plan.ks if all(k in values for values in by_k.values())]
+    for key, values in by_k.items() if shared else ():
+        [cells] = mean_summary("value", torch.stack([values[k] for k in shared]).mean(0))
+        means.append({**_names(plan, key), **cells, "n_k": len(shared)})
+    order = list(by_k)
+    rows.sort(key=lambda row: order.index((row["metric"], row["predictor"], row["reference"])))
+    return Piece({"behaviour": rows, "behaviour_means": means})
+
+
+def _names(plan: Comparison, key: Key) -> Row:
+    names = dict(zip(("metric", "predictor", "reference"), key, strict=True))
+    return {**names, "shift": plan.shift.name}
+
+
+def _answer_gaps(
+    plan: Comparison, episodes: Episodes, k: int, whole: Tensor | None
+) -> dict[Key, Tensor]:
+    x, y = episodes.prompts.x[:, :k], episodes.prompts.y[:, :k]
+    query, truth = episodes.queries[:, k : k + 1], episodes.truth[:, k]
+    ours = plan.model.predict_queries(x, y, query)[:, 0] if whole is None else whole[:, k]
+    ours = ours.double().cpu()
+    theirs = {reference.name: reference.answer(x, y, query)[:, 0] for reference in plan.references}
+    answers = {"model": ours, **theirs}
+    gaps = {("mse", name, "truth"): (answer - truth).square() for name, answer in answers.items()}
+    return gaps | {
+        ("spd", "model", name): (ours - answer).square() for name, answer in theirs.items()
+    }
+
+
+def _weight_gaps(plan: Comparison, episodes: Episodes, k: int) -> tuple[dict[Key, Tensor], float]:
+    """Squared distances between implicit weights, and how linear the model is in its query."""
+    n = min(plan.n_prompts, max(FEWEST_FOR_ILWD, int(plan.n_prompts * ILWD_SHARE)))
+    x, y, d = episodes.prompts.x[:n, :k], episodes.prompts.y[:n, :k], plan.task.n_dims
+    queries = torch.randn(n, QUERIES_PER_DIM * d, d, generator=stream(plan.seed, "queries", k))
+    answers = plan.model.predict_queries(x, y, queries).double().cpu()
+    ours = implicit_weights(queries, answers)
+    residual = (answers - torch.einsum("bqd,bd->bq", queries.double(), ours)).square().sum()
+    # The fit spends d of each context's degrees of freedom, which would flatter R².
+    unexplained = residual / (1 - 1 / QUERIES_PER_DIM) / answers.square().sum()
+    gaps = {}
+    for one in plan.references:
+        theirs = (
+            one.weights(x, y)
+            if one.weights
+            else implicit_weights(queries, one.answer(x, y, queries))
+        )
+        gaps["ilwd", "model", one.name] = (ours - theirs).square().sum(-1)
+    return gaps, float(1 - unexplained)
+
+
+def implicit_weights(
+    queries: Float[Tensor, "batch query dim"], answers: Float[Tensor, "... batch query"]
+) -> Float[Tensor, "... batch dim"]:
+    """The least-squares fit to a predictor's answers after each context. Needs queries ≫ dim."""
+    queries = queries.double()
+    inverse = torch.linalg.solve(queries.mT @ queries, queries.mT)
+    return torch.einsum("bdq,...bq->...bd", inverse, answers.double())

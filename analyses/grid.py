@@ -1,0 +1,196 @@
+"""A sweep file: a grid of models, what to run on each, and where."""
+
+import math
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+
+from icl_lens.config import Config, parse, read_toml
+from icl_lens.errors import InputError
+from icl_lens.journal import digest
+from icl_lens.models.recipe import Recipe, read_recipe
+from icl_lens.user_code import is_user_code, relative_to
+
+T = TypeVar("T")
+
+MOST_MODELS = 1000
+"""Counting each checkpoint. That is also Slurm's default limit on an array."""
+
+
+def _distinct(values: Any) -> Any:
+    values = values if isinstance(values, list | tuple) else [values]
+    if len(set(map(repr, values))) < len(values):
+        raise ValueError("a value is repeated")
+    return values
+
+
+Many = Annotated[tuple[T, ...], BeforeValidator(_distinct)]
+"""A list, or one value that stands for a list of one."""
+
+
+class Grid(Config):
+    recipes: Many[str] = ()
+    """Shipped names or TOML files, each trained at every seed, depth and width."""
+    seeds: Many[int] = ()
+    depths: Many[PositiveInt] = ()
+    widths: Many[PositiveInt] = ()
+    steps: PositiveInt | None = None
+    """Replaces the recipes' number of training steps."""
+    checkpoints: Many[NonNegativeInt] = ()
+    """Training steps to analyse, besides the last."""
+    models: Many[str] = ()
+    """Models that exist already: anything that `load` takes."""
+    targets: Many[str] = ()
+    k: Many[PositiveInt] = ()
+
+    @model_validator(mode="after")
+    def _has_models(self) -> Self:
+        if not self.recipes and not self.models:
+            raise ValueError("give `recipes` to train, `models` to load, or both")
+        for key in ("seeds", "depths", "widths", "steps", "checkpoints"):
+            if getattr(self, key) and not self.recipes:
+                raise ValueError(f"`{key}` applies to `recipes`, and there are none")
+        return self
+
+    @property
+    def size(self) -> int:
+        axes = [len(axis) or 1 for axis in (self.seeds, self.depths, self.widths)]
+        return len(self.recipes) * math.prod(axes) * (len(self.checkpoints) + 1) + len(self.models)
+
+
+class Analysis(Config):
+    run: Many[Literal["compare", "probe", "attribute"]] = Field(
+        ("compare", "attribute"), min_length=1
+    )
+    heads: Many[Literal["linear", "mlp"]] = ()
+    """For `probe`. Attribution alone fits only the linear head."""
+    to: Many[str] = ()
+    n_prompts: PositiveInt | None = None
+    """Fitting prompts for the probes."""
+    task: str | None = None
+    """`file.py:name`, for `models` whose task is not built in."""
+    seed: int = 0
+    max_memory: float | None = Field(default=None, gt=0)
+
+
+class Resources(Config):
+    threads: PositiveInt = 1
+    """For each job. Results can differ in their last digits between thread counts."""
+    workers: PositiveInt | None = None
+    """Jobs at once. Locally, the default fills the cores; on Slurm, there is no limit."""
+
+
+class Slurm(Config):
+    partition: str | None = None
+    account: str | None = None
+    time: PositiveInt = 60
+    """Minutes for each job."""
+    memory: PositiveInt = 4
+    """GB for each job."""
+    gpus: NonNegativeInt = 0
+    use_srun: bool = True
+    """With srun, a job that nears its time limit is told so, and queues itself again."""
+
+
+class SweepFile(Config):
+    grid: Grid
+    analysis: Analysis = Analysis()
+    resources: Resources = Resources()
+    slurm: Slurm = Slurm()
+
+
+@dataclass(frozen=True)
+class Run:
+    """One model to train. Only names and numbers, so that it can be sent to another process."""
+
+    name: str
+    source: str
+    changes: dict[str, dict[str, Any]]
+
+    def recipe(self) -> Recipe:
+        return read_recipe(self.source)[1].changed(**self.changes)
+
+    def folder_name(self) -> str:
+        """A changed recipe, or changed code for its task, trains into a folder of its own."""
+        recipe = self.recipe()
+        settings = recipe.model_dump_json(exclude_defaults=True)
+        return f"{self.name}-{digest(settings, recipe.task.code_digest)[:8]}"
+
+
+@dataclass(frozen=True)
+class Point:
+    """One model to analyse, and its place in the grid."""
+
+    name: str
+    source: str
+    axes: dict[str, Any]
+    task: str | None
+    run: Run | None = None
+
+
+def read_sweep(path: Path) -> SweepFile:
+    """The file, with the paths in it taken from its own folder."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a file.")
+    sweep = parse(SweepFile, read_toml(path), path)
+    if sweep.grid.size > MOST_MODELS:
+        raise InputError(
+            f"{path}: the grid has {sweep.grid.size:,} models, and the limit is {MOST_MODELS:,}. "
+            "Split it into several sweeps."
+        )
+
+    def placed(name: str) -> str:
+        beside = path.parent.resolve() / name
+        is_path = not is_user_code(name) and (beside.exists() or name.endswith(".toml"))
+        return str(beside) if is_path else relative_to(path.parent, name)
+
+    grid, analysis = sweep.grid, sweep.analysis
+    paths = {key: tuple(map(placed, getattr(grid, key))) for key in ("recipes", "models")}
+    targets = tuple(relative_to(path.parent, name) for name in grid.targets)
+    code = {
+        "to": tuple(relative_to(path.parent, name) for name in analysis.to),
+        "task": analysis.task and relative_to(path.parent, analysis.task),
+    }
+    grid, analysis = (
+        grid.model_copy(update={**paths, "targets": targets}),
+        analysis.model_copy(update=code),
+    )
+    return sweep.model_copy(update={"grid": grid, "analysis": analysis})
+
+
+def expand(sweep: SweepFile, models_folder: Path) -> list[Point]:
+    grid = sweep.grid
+    points = [point for source in grid.recipes for point in _trained(grid, source, models_folder)]
+    stems = [Path(source).name for source in grid.models]
+    for source, stem in zip(grid.models, stems, strict=True):
+        name = stem if stems.count(stem) == 1 else "-".join(Path(source).parts[-2:])
+        points.append(Point(name, source, {"recipe": name}, sweep.analysis.task))
+    names = [point.name for point in points]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"Two models in the grid are both called '{repeated[0]}'. Rename one.")
+    return points
+
+
+def _trained(grid: Grid, source: str, models_folder: Path) -> list[Point]:
+    stem, base = read_recipe(source)
+    last = grid.steps or base.training.steps
+    earlier = sorted(set(grid.checkpoints) - {last})
+    depths, widths = grid.depths or [base.model.n_layers], grid.widths or [base.model.d_model]
+    points = []
+    for depth, width, seed in product(depths, widths, grid.seeds or [base.training.seed]):
+        variant = stem + f"-depth{depth}" * bool(grid.depths) + f"-width{width}" * bool(grid.widths)
+        training = {"seed": seed, "steps": last, "snapshots": earlier}
+        changes = {"model": {"n_layers": depth, "d_model": width}, "training": training}
+        run = Run(f"{variant}-seed{seed}", source, changes)  # type: ignore[arg-type]
+        folder = models_folder / run.folder_name()
+        task = getattr(base.task, "function", None)
+        task = task and relative_to(Path(source).parent, task)
+        axes = {"recipe": stem, "variant": variant, "depth": depth, "width": width, "seed": seed}
+        for step in [*earlier, last]:
+            name = run.name + f"-step{step}" * bool(earlier)
+            where = folder if step == last else folder / f"step-{step}"
+            points.append(Point(name, str(where), {**axes, "step": step}, task, run))
+    return points

@@ -1,0 +1,118 @@
+"""What is fitted at single tokens before any intervention: lenses, subspaces and erasers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from concept_erasure import LeaceEraser
+from jaxtyping import Float
+from torch import Tensor
+
+from icl_lens.journal import Journal, Piece
+from icl_lens.models.interface import Model
+from icl_lens.probes.activations import Activations, layer_stream
+from icl_lens.probes.intervals import Scorer
+from icl_lens.probes.ridge import fit_affine
+from icl_lens.probes.splits import Split
+from icl_lens.probes.targets import Target
+from icl_lens.progress import progress
+from icl_lens.tasks.prompts import Prompts
+
+SUBSPACE_RIDGE = 1e-6
+
+Positions = Mapping[tuple[int, int], Sequence[int]]
+"""The positions to intervene at, by k and layer."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """One piece for each layer, read by what it holds."""
+
+    pieces: Sequence[Piece]
+
+    def lens(self, layer: int, k: int) -> Float[Tensor, " d_model"]:
+        return self.pieces[layer].tensors[f"lens/{k}"]
+
+    def held_out_answers(self, layer: int) -> Float[Tensor, "batch k"]:
+        """The lens's predictions on the validation prompts, then the test prompts."""
+        return self.pieces[layer].tensors["answers"]
+
+    def basis(
+        self, layer: int, k: int, position: int, target: str
+    ) -> Float[Tensor, "d_model rank"]:
+        return self.pieces[layer].tensors[f"basis/{k}/{position}/{target}"]
+
+    def erase(
+        self, resid: Tensor, layer: int, k: int, position: int, target: str, kind: str
+    ) -> Tensor:
+        """`kind` is `target`, or `random` for an eraser of the same rank."""
+        tensors, key = self.pieces[layer].tensors, f"{kind}/{k}/{position}/{target}"
+        parts = (tensors[f"{part}/{key}"].to(resid) for part in ("left", "right", "bias"))
+        erased: Tensor = LeaceEraser(*parts)(resid)
+        return erased
+
+
+def decoder_basis(
+    resid: Float[Tensor, "batch d_model"], values: Float[Tensor, "batch output"]
+) -> Float[Tensor, "d_model rank"]:
+    """An orthonormal basis for the directions that a linear probe reads.
+
+    The activations are centred and not standardised, so the directions live in the stream's own
+    geometry. The directions that the target *predicts* would drag in whatever correlates with it.
+    """
+    x, y = resid.double() - resid.double().mean(0), values.double() - values.double().mean(0)
+    gram = x.T @ x
+    gram.diagonal().add_(SUBSPACE_RIDGE * gram.diagonal().mean() + 1e-30)
+    directions, sizes, _ = torch.linalg.svd(torch.linalg.solve(gram, x.T @ y), full_matrices=False)
+    basis: Tensor = directions[:, sizes > 1e-6 * sizes[0]]
+    return basis.float()
+
+
+def fit_sites(
+    model: Model,
+    prompts: Prompts,
+    split: Split,
+    targets: Sequence[Target],
+    positions: Positions,
+    journal: Journal,
+    on_disk: bool,
+) -> Fitted:
+    layers, ks = range(model.n_layers + 1), sorted({k for k, _ in positions})
+    pieces = {layer: piece for layer in layers if (piece := journal.get(f"sites/{layer}"))}
+    todo = [layer for layer in layers if layer not in pieces]
+    values = {k: {one.name: one(prompts[split.fit], k) for one in targets} for k in ks if todo}
+    with progress("Fitting lenses and subspaces", len(layers)) as update:
+        for layer, stream in layer_stream(model, prompts, todo, on_disk) if todo else ():
+            update(len(pieces), "")
+            tensors, rows, answers = {}, [], []
+            for k in ks:
+                tokens = _gather(stream, positions[k, layer])
+                query, truth = tokens[model.layout.query(k)], prompts.clean[:, k : k + 1]
+                weight, bias = fit_affine(query, truth, split.fit, split.validation)
+                tensors[f"lens/{k}"] = weight[:, 0]
+                answers.append(query[split.n_fit :].double() @ weight + bias)
+                [score] = Scorer(truth[split.test])(answers[-1][None, split.n_validation :])
+                rows.append({"layer": layer, "k": k, **score})
+                for position, resid in tokens.items():
+                    for name, value in values[k].items():
+                        tensors |= _subspaces(resid[split.fit], value, f"{k}/{position}/{name}")
+            tensors["answers"] = torch.cat(answers, dim=1)
+            pieces[layer] = journal.put(f"sites/{layer}", Piece({"lens": rows}, tensors))
+    return Fitted([pieces[layer] for layer in layers])
+
+
+def _gather(stream: Activations, positions: Sequence[int]) -> dict[int, Tensor]:
+    parts = [stream[i : i + 1024][:, list(positions)] for i in range(0, stream.shape[0], 1024)]
+    return dict(zip(positions, torch.cat(parts).unbind(1), strict=True))
+
+
+def _subspaces(resid: Tensor, values: Tensor, key: str) -> dict[str, Tensor]:
+    """The control eraser is fitted to other prompts' targets: same rank, and a chance direction."""
+    resid = resid.double()
+    tensors = {f"basis/{key}": decoder_basis(resid, values)}
+    standard = values.double() / values.double().std(0).clamp(min=1e-30)
+    for kind, concept in {"target": standard, "random": standard.roll(1, dims=0)}.items():
+        eraser = LeaceEraser.fit(resid, concept, svd_tol=1e-4, shrinkage=bool(resid.std(0).any()))
+        parts = {"left": eraser.proj_left, "right": eraser.proj_right, "bias": eraser.bias}
+        tensors |= {f"{part}/{kind}/{key}": value for part, value in parts.items()}
+    return tensors

@@ -1,0 +1,37 @@
+"""The `icl-lens` command. Its modules import torch only once a command runs."""
+
+import sys
+
+import typer
+
+from icl_lens.cli import analyses, models
+from icl_lens.errors import InputError
+
+app = typer.Typer(
+    help="Find out which algorithm an in-context learner runs, and which layer does which step.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+for command in (analyses.report, analyses.probe, analyses.compare, analyses.attribute):
+    app.command()(command)
+app.command()(models.train)
+app.command()(models.predict)
+app.command()(models.explore)
+app.command()(models.sweep)
+app.command()(analyses.validate)
+app.command("list")(models.list_models)
+
+
+def main() -> None:
+    try:
+        app()
+    except InputError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(
+            f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}"
+        )

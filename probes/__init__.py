@@ -1,0 +1,1 @@
+"""What is encoded: targets, activations, linear and MLP heads, and their controls."""

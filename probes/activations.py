@@ -1,0 +1,97 @@
+"""The residual stream of many prompts, one layer at a time, in memory or in a scratch file."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Protocol
+
+import torch
+from torch import Tensor
+
+from icl_lens.errors import InputError
+from icl_lens.files import naming
+from icl_lens.memory import GB
+from icl_lens.models.interface import Model, chunks
+from icl_lens.tasks.prompts import Prompts
+
+MOST_BYTES_AT_ONCE = 0.5 * GB
+"""Layers are collected together up to this size, for models that cannot start from the middle."""
+
+
+class Activations(Protocol):
+    """[batch, position, d_model], read in slices of prompts. A tensor is one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
+class ScratchArray:
+    """Float32 activations in a file with no name, which the system removes however we exit.
+
+    Explicit reads keep resident memory at one slice, where a memory map would let it grow.
+    """
+
+    def __init__(self, file: IO[bytes], shape: tuple[int, ...], device: torch.device) -> None:
+        self.file, self.shape, self.device = file, shape, device
+        self.row_bytes = 4 * math.prod(shape[1:])
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(self.shape[0])
+        values = torch.empty(stop - start, *self.shape[1:])
+        self.file.seek(start * self.row_bytes)
+        self.file.readinto(values.numpy())  # type: ignore[attr-defined]
+        return values.to(self.device)
+
+    def __setitem__(self, rows: slice, values: Tensor) -> None:
+        with naming(Path(tempfile.gettempdir())):
+            self.file.seek(rows.start * self.row_bytes)
+            self.file.write(values.float().cpu().contiguous().numpy().data)
+
+
+def check_scratch(needed: float) -> None:
+    folder = tempfile.gettempdir()
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise InputError(
+            f"One layer's activations need {needed / GB:,.1f} GB of scratch space, and {folder} "
+            f"has {free / GB:,.1f} GB. Lower --n-prompts or --k, or set TMPDIR."
+        )
+
+
+def layer_stream(
+    model: Model, prompts: Prompts, layers: Sequence[int], on_disk: bool = False
+) -> Iterator[tuple[int, Activations]]:
+    """Each of `layers` in ascending order, up to the last query's token.
+
+    The model is causal, so these serve every k. Each layer's storage is reused for a later one.
+    """
+    length = model.layout.query(prompts.x.shape[1] - 1) + 1
+    shape = (len(prompts), length, model.d_model)
+    together = max(1, min(len(layers), int(MOST_BYTES_AT_ONCE // (4 * math.prod(shape)))))
+    with ExitStack() as stack:
+        stores: list[Tensor] | list[ScratchArray]
+        if on_disk:
+            file = stack.enter_context(tempfile.TemporaryFile())
+            stores = [ScratchArray(file, shape, model.device)]
+        else:
+            stores = [torch.empty(shape, device=model.device) for _ in range(together)]
+        for start in range(0, len(layers), len(stores)):
+            group = layers[start : start + len(stores)]
+            for rows in chunks(len(prompts), length):
+                known = (layers[start - 1], stores[-1][rows]) if start else None
+                with torch.no_grad():
+                    found = model.residuals(prompts.x[rows], prompts.y[rows], group, known)
+                if (
+                    not torch.stack([resid.sum(dtype=torch.float32) for resid in found])
+                    .isfinite()
+                    .all()
+                ):
+                    raise InputError(f"{model.name} has NaN or infinity by layer {group[-1]}.")
+                for store, resid in zip(stores, found, strict=False):
+                    store[rows] = resid[:, :length]
+            yield from zip(group, stores, strict=False)

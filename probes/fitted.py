@@ -1,0 +1,124 @@
+"""Fitted probes, tied to the model that they were fitted on, and their file."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformer_lens import ActivationCache
+
+from icl_lens.errors import InputError
+from icl_lens.models.interface import Array, Model
+from icl_lens.probes.readout import Readout
+from icl_lens.tensor_files import pack_tensors, read_tensors
+
+FORMAT_VERSION = 1
+FILE = "probes.safetensors"
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Decodes `target` from one layer, after k examples."""
+
+    target: str
+    head: str
+    layer: int
+    k: int
+    readout: Readout
+    model_name: str
+    fingerprint: str
+
+    def __call__(self, cache: ActivationCache) -> Float[Tensor, "batch output"]:
+        """The decoded target, from what `model.run_with_cache` recorded."""
+        if not isinstance(cache, ActivationCache):
+            raise InputError(
+                "A probe takes the cache from model.run_with_cache, which says what model it is "
+                f"from; got {type(cache).__name__}. For a bare tensor, use probe.readout."
+            )
+        model: object = cache.model
+        self._check(model)
+        assert isinstance(model, Model)
+        name = model.layer_hooks[self.layer]
+        if name not in cache.cache_dict:
+            raise InputError(f"This probe reads '{name}', which the cache does not hold.")
+        return self._decode(cache[name] if cache.has_batch_dim else cache[name][None])
+
+    @torch.no_grad()
+    def apply(self, model: Model, x: Array, y: Array) -> Float[Tensor, "batch output"]:
+        """The decoded target, on new prompts of at least k + 1 points."""
+        self._check(model)
+        return self._decode(model.residuals(*model.checked(x, y), [self.layer])[0])
+
+    def _decode(self, resid: Tensor) -> Tensor:
+        if resid.shape[1] < len(self.readout.position_weights):
+            raise InputError(
+                f"This probe needs {self.k} examples and a query: {self.k + 1} points."
+            )
+        return self.readout(resid.to(self.readout.weight.device)).to(resid.device)
+
+    def _check(self, model: object) -> None:
+        if not isinstance(model, Model) or model.fingerprint() != self.fingerprint:
+            raise InputError(
+                f"This probe was fitted on {self.model_name} (weights {self.fingerprint[:12]}), "
+                "and these activations come from other weights."
+            )
+
+
+class Probes:
+    """Indexed by `[target, head, layer, k]`."""
+
+    def __init__(self, probes: Iterable[Probe]) -> None:
+        self._probes = {(p.target, p.head, p.layer, p.k): p for p in probes}
+
+    def __len__(self) -> int:
+        return len(self._probes)
+
+    def __iter__(self) -> Iterator[Probe]:
+        return iter(self._probes.values())
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._probes
+
+    def __getitem__(self, key: tuple[str, str, int, int]) -> Probe:
+        if key not in self._probes:
+            axes = zip(
+                ("target", "head", "layer", "k"), zip(*self._probes, strict=True), strict=False
+            )
+            choices = "; ".join(f"{axis} {sorted(set(values))}" for axis, values in axes)
+            raise InputError(f"There is no probe {key}. Choices: {choices}.")
+        return self._probes[key]
+
+    def to_bytes(self) -> bytes:
+        index = [{k: v for k, v in vars(probe).items() if k != "readout"} for probe in self]
+        tensors = {
+            f"{i}/{name}": value
+            for i, probe in enumerate(self)
+            for name, value in probe.readout.tensors().items()
+        }
+        metadata = {"format_version": str(FORMAT_VERSION), "probes": json.dumps(index)}
+        return pack_tensors(tensors, metadata)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        tensors, metadata = read_tensors(path)
+        if metadata.get("format_version") != str(FORMAT_VERSION) or "probes" not in metadata:
+            raise InputError(f"{path} does not hold probes in a format that this icl-lens reads.")
+        readouts = group_readouts(tensors)
+        try:
+            index = json.loads(metadata["probes"])
+            return cls(Probe(**entry, readout=readouts[str(i)]) for i, entry in enumerate(index))
+        except (KeyError, TypeError, ValueError):
+            raise InputError(f"{path} is damaged: its index does not match its tensors.") from None
+
+
+def group_readouts(tensors: dict[str, Tensor]) -> dict[str, Readout]:
+    """From tensors named `key/field` to one read-out for each key."""
+    fields: dict[str, dict[str, Tensor]] = {}
+    for path, value in tensors.items():
+        key, _, name = path.rpartition("/")
+        fields.setdefault(key, {})[name] = value
+    return {key: Readout(**values) for key, values in fields.items()}

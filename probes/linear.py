@@ -1,0 +1,131 @@
+"""Linear probes on one layer: on each single position, and on the best pooling of a prefix."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from icl_lens.probes.activations import Activations
+from icl_lens.probes.moments import Moments
+from icl_lens.probes.pooling import best_pooling
+from icl_lens.probes.readout import Readout, pool, stack_weights
+from icl_lens.probes.ridge import solve_ridge
+from icl_lens.probes.splits import Split
+
+T = TypeVar("T")
+
+TOKEN_SHARE = 0.8
+"""The weight that the second start gives to the best single token."""
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """One thing to decode from the first `n_positions` tokens."""
+
+    values: Float[Tensor, "batch output"]
+    n_positions: int
+    split: Split
+
+    @property
+    def width(self) -> int:
+        return self.values.shape[1]
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return self.values[self.split.fit].mean(0)
+
+    @cached_property
+    def scale(self) -> Tensor:
+        return (self.values[self.split.fit] - self.mean).square().sum(1).mean().sqrt()
+
+    @cached_property
+    def standard(self) -> Tensor:
+        """The values with mean 0 and total variance 1 on the fitting prompts."""
+        return (self.values - self.mean) / self.scale
+
+
+@dataclass(frozen=True)
+class Fit:
+    readout: Readout
+    validation_r2: Tensor
+
+
+def best_of(fits: Sequence[Fit]) -> Fit:
+    return fits[int(torch.stack([fit.validation_r2.float() for fit in fits]).argmax())]
+
+
+def by_width(items: Sequence[T], width: Callable[[T], int]) -> list[list[T]]:
+    """Groups that can be fitted as one batch."""
+    groups: dict[int, list[T]] = {}
+    for item in items:
+        groups.setdefault(width(item), []).append(item)
+    return list(groups.values())
+
+
+class LinearFitter:
+    def __init__(self, stream: Activations, problems: Sequence[Problem]) -> None:
+        self.stream, self.problems, self.split = stream, problems, problems[0].split
+        self.moments = Moments(stream, torch.cat([p.standard for p in problems], 1), self.split)
+        self.validation = stream[self.split.validation] - self.moments.mean
+        crosses = self.moments.cross.split([p.width for p in problems], dim=-1)
+        self._cross = dict(zip(problems, crosses, strict=True))
+
+    @cached_property
+    def single(self) -> dict[Problem, list[Fit]]:
+        """For each problem, a probe on each position of its prefix alone."""
+        fits: dict[Problem, list[Fit]] = {problem: [] for problem in self.problems}
+        for position in range(max(problem.n_positions for problem in self.problems)):
+            here = [problem for problem in self.problems if problem.n_positions > position]
+            solutions = solve_ridge(
+                self.moments.own_gram(position),
+                torch.cat([self._cross[problem][position] for problem in here], dim=1),
+                self.validation[:, position],
+                torch.cat([problem.standard[self.split.validation] for problem in here], dim=1),
+                [problem.width for problem in here],
+            )
+            index = torch.tensor(position, device=self.validation.device)
+            for problem, solution in zip(here, solutions, strict=True):
+                s = one_hot(index, problem.n_positions).float()
+                fits[problem].append(self._fit(problem, s, *solution))
+        return fits
+
+    @cached_property
+    def pooled(self) -> dict[Problem, Fit]:
+        """R² is not concave in s, so the search starts twice: from even weights and from the best
+        token. Validation prompts choose among the two results and that token alone."""
+        fits = {}
+        for group in by_width(self.problems, lambda problem: problem.width):
+            tokens = [best_of(self.single[problem]) for problem in group]
+            token = stack_weights([fit.readout.position_weights for fit in tokens])
+            even = stack_weights(
+                [token.new_full([p.n_positions], 1 / p.n_positions) for p in group]
+            )
+            cross = torch.stack([self._cross[problem][: even.shape[1]] for problem in group * 2])
+            found = best_pooling(
+                self.moments, cross, torch.cat([even, even.lerp(token, TOKEN_SHARE)])
+            )
+            heads = self.heads(group * 2, found)
+            for i, problem in enumerate(group):
+                fits[problem] = best_of([tokens[i], heads[i], heads[i + len(group)]])
+        return fits
+
+    def heads(self, problems: Sequence[Problem], s: Float[Tensor, "probe position"]) -> list[Fit]:
+        """The best linear head for each problem, on its row of given position weights."""
+        fits = []
+        grams, validation = self.moments.grams(s), pool(s, self.validation)
+        for problem, weights, gram, x in zip(problems, s, grams, validation, strict=True):
+            weights = pad(weights, (0, problem.n_positions - len(weights)))
+            cross = torch.tensordot(weights, self._cross[problem][: len(weights)], dims=1)
+            y = problem.standard[self.split.validation]
+            [solution] = solve_ridge(gram, cross, x, y, [problem.width])
+            fits.append(self._fit(problem, weights, *solution))
+        return fits
+
+    def _fit(self, problem: Problem, s: Tensor, weight: Tensor, r2: Tensor) -> Fit:
+        centre = s @ self.moments.mean[: len(s)]
+        return Fit(Readout(s, centre, weight.float() * problem.scale, problem.mean), r2)

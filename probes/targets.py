@@ -1,0 +1,125 @@
+"""What a probe tries to decode: a vector computed from a prompt's first k examples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from icl_lens.errors import InputError, unknown
+from icl_lens.tasks import solvers
+from icl_lens.tasks.algorithms import algorithm, penalty
+from icl_lens.tasks.functions import Custom, LinearFamily, Task, Tree
+from icl_lens.tasks.iterates import FAMILIES
+from icl_lens.tasks.prompts import Prompts
+from icl_lens.user_code import Named, UserFunction, is_user_code, user_function
+
+NAMES = (
+    *("xty", "w_ols", "xtx", "xtx_inverse:λ", "w_ridge:λ", "w_bayes", "residuals:ALGORITHM"),
+    *(f"{family}:t" for family in FAMILIES),
+    *("w", "noise_level", "root_split", "relevant", "file.py:function"),
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    of_context: Callable[[Prompts], Tensor]
+    is_weights: bool = False
+    """An estimate of w. Xᵀy alone explains much of any such target, so it sets a floor."""
+    code_digest: str = ""
+
+    def __call__(self, prompts: Prompts, k: int) -> Float[Tensor, "batch output"]:
+        context = prompts.prefix(k - 1)  # k points, all labelled: the query is left out
+        parts = [self.of_context(context[i : i + 4096]) for i in range(0, len(context), 4096)]
+        return torch.cat(parts).reshape(len(prompts), -1).float()
+
+
+def default_targets(task: Task) -> list[str]:
+    if isinstance(task, Tree):
+        return ["root_split", "relevant"]
+    if isinstance(task, LinearFamily) and task.is_noisy and task.has_gaussian_weights:
+        return ["xty", "w_bayes", *(["noise_level"] if len(set(task.noise)) > 1 else [])]
+    return ["xty", "w_ols"] if isinstance(task, LinearFamily | Custom) else ["xty"]
+
+
+def target(name: Named, task: Task, n_points: int, step_size: float | None = None) -> Target:
+    """The target called `name`, if it has a meaning for `task`."""
+    if callable(name) or is_user_code(name):
+        return _custom(user_function(name))
+    name = name.strip().lower()
+    kind, _, argument = name.partition(":")
+
+    def needs(holds: bool, what: str) -> None:
+        if not holds:
+            raise InputError(f"The target '{name}' has no meaning here: it needs {what}.")
+
+    def weights(estimator: str) -> Callable[[Prompts], Tensor]:
+        needs(isinstance(task, LinearFamily | Custom), f"a linear task, and this is {task.kind}")
+        estimate = algorithm(estimator, task, n_points, step_size).weights
+        if estimate is None:
+            raise InputError(f"The target '{name}' needs an algorithm that estimates weights.")
+        return lambda context: estimate(context.x, context.y)
+
+    if name == "xty":
+        return Target(name, lambda context: solvers.xty(context.x, context.y))
+    if name == "xtx":
+        return Target(name, lambda context: _upper(solvers.xtx(context.x)))
+    if kind == "xtx_inverse":
+        shrink = penalty(name, argument or "1")
+        needs(shrink > 0, "a penalty above 0, since XᵀX has no inverse when k < d")
+        return Target(name, lambda c: _upper(solvers.regularised_inverse(c.x, shrink)))
+    if name in ("w_ols", "w_bayes"):
+        return Target(name, weights(name[2:]), is_weights=True)
+    if kind in ("w_ridge", "ridge"):
+        return Target(name, weights(f"ridge:{penalty(name, argument or '1')}"), is_weights=True)
+    if kind in FAMILIES:
+        return Target(name, weights(name), is_weights=True)
+    if kind == "residuals":
+        w = weights(argument or "ols")
+        return Target(name, lambda c: c.y - torch.einsum("bkd,bd->bk", c.x.double(), w(c)))
+    if name == "w":
+        needs(isinstance(task, LinearFamily), f"a linear task, and this is {task.kind}")
+        return Target(name, lambda context: context.latents["w"], is_weights=True)
+    if name == "noise_level":
+        needs(len(set(task.noise)) > 1, "a task whose noise differs between prompts")
+        return Target(name, lambda context: context.latents["noise"])
+    if name in ("root_split", "relevant"):
+        needs(isinstance(task, Tree), f"a tree task, and this is {task.kind}")
+        return Target(name, lambda c: _coordinates(c, 1 if name == "root_split" else None))
+    raise unknown("target", name, NAMES)
+
+
+def check_defined(name: str, task: Task, k: int) -> None:
+    """Refuses a target that has no variance to explain at this k, or no finite one."""
+    if name == "w_ols" and task.is_noisy and abs(k - task.n_dims) <= 1:
+        raise InputError(
+            f"With noise, w_ols has no finite variance at k = {k}, within 1 of d = {task.n_dims}. "
+            "Choose other values of k, or the target w_ridge:λ."
+        )
+    exact = k <= task.n_dims or (isinstance(task, LinearFamily) and not task.is_noisy)
+    if name in ("residuals", "residuals:ols") and exact:
+        raise InputError(
+            f"OLS fits all {k} examples exactly here, so '{name}' is zero. "
+            "Name an algorithm that leaves residuals, as in residuals:gd:2."
+        )
+
+
+def _custom(function: UserFunction) -> Target:
+    def of_context(context: Prompts) -> Tensor:
+        value = function(context.x.double().cpu(), context.y.double().cpu())
+        shape = [len(context), *[None] * (getattr(value, "ndim", 2) - 1)]
+        return function.checked(value, shape).to(context.x.device)
+
+    return Target(function.name, of_context, code_digest=function.digest)
+
+
+def _upper(symmetric: Tensor) -> Tensor:
+    row, column = torch.triu_indices(*symmetric.shape[1:], device=symmetric.device)
+    return symmetric[:, row, column]
+
+
+def _coordinates(context: Prompts, n_nodes: int | None) -> Tensor:
+    """1 for each coordinate that the tree's first `n_nodes` nodes split on."""
+    return torch.zeros_like(context.x[:, 0]).scatter(1, context.latents["splits"][:, :n_nodes], 1)

@@ -1,0 +1,1 @@
+"""Each function draws tables as one figure, and computes no result."""

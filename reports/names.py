@@ -1,0 +1,56 @@
+"""One name and one colour for each algorithm, target, control and verdict, everywhere."""
+
+import zlib
+from collections.abc import Iterable
+
+# Okabe and Ito's palette, with some of Paul Tol's: both are safe for colour-blind readers.
+BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+SKY, PINK, INDIGO, OLIVE, WINE = "#56B4E9", "#CC79A7", "#332288", "#999933", "#882255"
+GREY, INK = "#8A8A8A", "#1A1A1A"
+
+COLOURS = {
+    **{"model": INK, "truth": GREY, "zero": GREY, "ols": BLUE, "ridge": GREEN, "bayes": WINE},
+    **{"gd": ORANGE, "averaging": PINK, "knn": SKY, "newton": VERMILION, "newton-fu": WINE},
+    **{"gd++": OLIVE, "cg": INDIGO, "sgd": SKY, "ridge-path": GREEN, "lasso": OLIVE},
+    **{"tree": GREEN, "sign-tree": INDIGO, "xgboost": ORANGE, "sign-xgboost": VERMILION},
+    **{"xty": ORANGE, "w_ols": BLUE, "xtx": PINK, "w_ridge": GREEN, "w_bayes": WINE},
+    **{"untrained": GREY, "from_xty": VERMILION, "shuffled": SKY, "fixed_w": INDIGO},
+    **{"not_found": "#EFEFEF", "pooled": "#BFDFF2", "stored": SKY, "used": INDIGO},
+}
+_SPARE = (INDIGO, OLIVE, WINE, VERMILION, SKY, PINK)
+
+LABELS = {
+    **{"xty": "Xᵀy", "w_ols": "w_OLS", "xtx": "XᵀX", "w_bayes": "w_Bayes", "ols": "OLS"},
+    **{"gd": "GD", "gd++": "GD++", "newton": "Newton", "newton-fu": "Newton (Fu's start)"},
+    **{"cg": "conjugate gradients", "sgd": "one-pass SGD", "ridge-path": "ridge path"},
+    **{"mlp": "MLP", "bayes": "Bayes", "not_found": "not found", "from_xty": "from Xᵀy alone"},
+    **{"single_position": "best single token", "spd": "SPD", "ilwd": "ILWD"},
+}
+
+
+def label(name: str) -> str:
+    return LABELS.get(name, name)
+
+
+def colour(name: str) -> str:
+    """`ridge:0.1` has ridge's colour, and a user's own name always gets the same spare one."""
+    spare = _SPARE[zlib.crc32(name.encode()) % len(_SPARE)]
+    return COLOURS.get(name.partition(":")[0], spare)
+
+
+def listing(items: Iterable[object]) -> str:
+    """a, b and c"""
+    *first, last = [str(item) for item in items]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def layer_span(layers: Iterable[int]) -> str:
+    """layer 3; layers 1–4 and 7"""
+    runs: list[list[int]] = []
+    for layer in sorted(set(layers)):
+        if runs and runs[-1][-1] == layer - 1:
+            runs[-1].append(layer)
+        else:
+            runs.append([layer])
+    words = [f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return f"layer{'s' * (sum(map(len, runs)) > 1)} {listing(words)}"

@@ -1,0 +1,105 @@
+"""What every analysis returns: its tables, joined to their figures and findings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from icl_lens.errors import InputError, unknown
+from icl_lens.probes import fitted
+from icl_lens.probes.fitted import Probes
+from icl_lens.reports import folder as stored
+from icl_lens.reports.figures.canvas import Chart, Plot
+from icl_lens.reports.findings.summary import findings
+from icl_lens.reports.page import notebook_view, report_page
+from icl_lens.reports.sections import sections
+
+MAIN = {
+    "report": ("probes", "probe-maps"),
+    "probe": ("probes", "probe-maps"),
+    "compare": ("behaviour", "behaviour"),
+    "attribute": ("verdicts", "algorithm-map"),
+    "validate": ("validation", "validation"),
+    "train": ("loss", "loss"),
+    "predict": ("predictions", "predictions"),
+    "sweep": ("models", None),
+}
+"""Each command's main table and figure."""
+WITH_PAGE = ("report", "attribute", "sweep")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    tables: dict[str, pd.DataFrame]
+    """Every table, by its file's name without `.csv`."""
+    run: dict[str, Any]
+    """What `run.json` holds: the settings, seed, versions, device and hash of the weights."""
+    probes: Probes | None = None
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The command's main table."""
+        return self.tables[MAIN[self.run["command"]][0]]
+
+    @property
+    def findings(self) -> list[str]:
+        return [str(finding) for finding in findings(self.tables)]
+
+    @property
+    def figures(self) -> list[str]:
+        """The names that `plot` takes."""
+        return list(self._charts())
+
+    @property
+    def has_page(self) -> bool:
+        """Whether `save` writes `report.html` and every figure, or only the main figure."""
+        return self.run["command"] in WITH_PAGE
+
+    def plot(self, name: str | None = None) -> Plot:
+        """A matplotlib figure: the main one, or one of `figures`."""
+        return self._chart(name).draw()
+
+    def save(self, folder: str | Path) -> None:
+        """Writes all that the command would. Nothing is replaced until all of it is ready."""
+        files: dict[str, bytes | str] = {
+            f"{n}.csv": stored.to_csv(t) for n, t in self.tables.items()
+        }
+        if self.probes is not None:
+            files[fitted.FILE] = self.probes.to_bytes()
+        pictures = {}
+        for chart in self._charts().values() if self.has_page else [self._chart(None)]:
+            figure = chart.draw()
+            pictures[chart.name] = files[f"figures/{chart.name}.png"] = figure.render("png")
+            files[f"figures/{chart.name}.pdf"] = figure.render("pdf")
+        if self.has_page:
+            files["report.html"] = report_page(self.tables, self.run, pictures)
+        stored.write_folder(Path(folder), self.run, files)
+
+    def _charts(self) -> dict[str, Chart]:
+        return {chart.name: chart for charts in sections(self.tables).values() for chart in charts}
+
+    def _chart(self, name: str | None) -> Chart:
+        charts = self._charts()
+        name = name or MAIN[self.run["command"]][1] or next(iter(charts), "")
+        if name not in charts:
+            raise unknown("figure", name, charts)
+        return charts[name]
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{name} ({len(table)} rows)" for name, table in self.tables.items())
+        return f"<Result of {self.run['command']}: {sizes}>"
+
+    def _repr_html_(self) -> str:
+        return notebook_view(self.tables, self.table, self._chart(None))
+
+
+def load_result(folder: str | Path) -> Result:
+    """The result that a command last wrote to `folder`. This runs no code that the folder names."""
+    folder = Path(folder)
+    run = stored.read_run(folder)
+    tables = stored.read_tables(folder, run)
+    if run["command"] not in MAIN or MAIN[run["command"]][0] not in tables:
+        raise InputError(f"{folder} does not hold the tables of a command that this icl-lens has.")
+    probes = Probes.load(folder / fitted.FILE) if fitted.FILE in run["files"] else None
+    return Result(tables, {k: v for k, v in run.items() if k not in ("files", "earlier")}, probes)

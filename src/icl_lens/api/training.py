@@ -1,0 +1,35 @@
+"""Training a model from a recipe."""
+
+from pathlib import Path
+
+from icl_lens.api.shared import Folder, record
+from icl_lens.locks import locked
+from icl_lens.models.loading import load, pick_device
+from icl_lens.models.recipe import Recipe, read_recipe
+from icl_lens.models.training import check_fits, run_training
+from icl_lens.reports.result import Result
+
+
+def train(
+    recipe: str | Path, *, seed: int | None = None, device: str | None = None, out: Folder = None
+) -> Result:
+    """Trains a shipped recipe or a TOML file into `out` (by default `out/NAME`), or resumes there.
+
+    The result's table is the loss log. `load(out)` gives the model.
+    """
+    name, read = read_recipe(recipe)
+    if seed is not None:
+        read = read.changed(training={"seed": seed})
+    return train_into(read, name, Path(out or Path("out") / name).expanduser(), device or "cpu")
+
+
+def train_into(recipe: Recipe, name: str, folder: Path, device: str) -> Result:
+    where = pick_device(device)
+    check_fits(recipe)
+    with locked(folder):
+        log = run_training(recipe, name, folder, where)
+        model = load(folder.resolve(), device=device)
+        settings = recipe.model_dump(mode="json")
+        result = Result({"loss": log}, record("train", model, recipe.training.seed, settings))
+        result.save(folder)
+    return result

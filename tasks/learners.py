@@ -1,0 +1,58 @@
+"""Baselines from scikit-learn and XGBoost, fitted on each prompt alone, across processes."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icl_lens.errors import InputError
+
+Learner = Callable[[], Any]
+
+
+def lasso(alpha: float) -> Learner:
+    from sklearn.linear_model import Lasso
+
+    return lambda: Lasso(alpha, fit_intercept=False, max_iter=10_000)
+
+
+def greedy_tree(depth: int) -> Learner:
+    from sklearn.tree import DecisionTreeRegressor
+
+    return lambda: DecisionTreeRegressor(max_depth=depth, random_state=0)
+
+
+def boosted_trees() -> Learner:
+    """XGBoost with its default settings."""
+    try:
+        from xgboost import XGBRegressor
+    except ImportError:
+        raise InputError(
+            "The xgboost baseline needs an extra. In the icl-lens folder: pip install '.[xgboost]'"
+        ) from None
+    return lambda: XGBRegressor(n_jobs=1)
+
+
+def fit_each(
+    x: Tensor, y: Tensor, queries: Tensor, learner: Learner, signs: bool = False
+) -> Tensor:
+    """Answers [batch, query]. With `signs`, the learner sees only sign(x), which is all that a
+    tree with thresholds at zero depends on."""
+    from sklearn.utils.parallel import Parallel, delayed
+
+    if signs:
+        x, queries = x.sign(), queries.sign()
+    arrays = [part.double().cpu().numpy() for part in (x, y, queries)]
+    workers = torch.get_num_threads() if len(x) >= 64 else 1
+    jobs = (delayed(_fit_one)(learner, *prompt) for prompt in zip(*arrays, strict=True))
+    return torch.from_numpy(np.stack(Parallel(workers)(jobs))).double().to(x.device)
+
+
+def _fit_one(learner: Learner, x: np.ndarray, y: np.ndarray, queries: np.ndarray) -> Any:
+    with warnings.catch_warnings():
+        # Lasso on fewer examples than dimensions nears its optimum slowly, and says so each time.
+        warnings.filterwarnings("ignore", message="Objective did not converge")
+        return learner().fit(x, y).predict(queries)
