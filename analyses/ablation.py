@@ -12,7 +12,7 @@ from icl_lens.models.components import Component, components
 from icl_lens.models.interface import Model, chunks
 from icl_lens.probes.activations import Activations, layer_stream
 from icl_lens.probes.fitted import Probes
-from icl_lens.probes.intervals import Scorer, mean_summary
+from icl_lens.probes.intervals import Scorer, mean_summary, resampled_means, summary
 from icl_lens.probes.readout import pool
 from icl_lens.probes.ridge import fit_affine
 from icl_lens.probes.splits import Split
@@ -73,11 +73,18 @@ class _Study:
         rows, place = [], {"site": component.name, "layer": component.layer, "k": self.k}
         for (name, layer), seen in observed.items():
             errors = self._errors(name, bounded(seen, self.intact[name, layer]))
-            [effect] = mean_summary("effect", errors - self.intact_errors[name, layer])
+            effect = self._effect(name, errors - self.intact_errors[name, layer])
             rows.append(
                 {"kind": "ablation", "target": name, **place, "read_layer": layer, **effect}
             )
         return rows
+
+    def _effect(self, name: str, added: Tensor) -> Row:
+        if name == "prediction":
+            return mean_summary("effect", added / self.model.task.error_scale)[0]
+        scorer = self.scorers[name]
+        lost = resampled_means(added) / scorer.variances
+        return summary("effect", added.mean() / scorer.variance, lost)[0]
 
     def _observe(self, layers: range, before: Activations | None) -> dict[tuple[str, int], Tensor]:
         """The prediction, and each target's pooled activations at each of `layers`."""
@@ -94,12 +101,9 @@ class _Study:
         return {key: torch.cat(values) for key, values in parts.items()}
 
     def _errors(self, name: str, seen: Tensor) -> Tensor:
-        """Each scoring prompt's squared error, as a share of the variance."""
+        """Each scoring prompt's squared error."""
         if name == "prediction":
-            missed = (seen - self.prompts.clean[:, self.k])[N_FOR_MEANS:]
-            return missed.square() / self.model.task.error_scale
-        split, scorer = self.split, self.scorers[name]
-        weight, bias = fit_affine(seen, self.values[name], split.fit, split.validation)
-        return (
-            scorer.errors((seen[split.test].double() @ weight + bias)[None])[:, 0] / scorer.variance
-        )
+            return (seen - self.prompts.clean[:, self.k])[N_FOR_MEANS:].square()
+        weight, bias = fit_affine(seen, self.values[name], self.split.fit, self.split.validation)
+        decoded = seen[self.split.test].double() @ weight + bias
+        return self.scorers[name].errors(decoded[None])[:, 0]

@@ -55,11 +55,7 @@ class Comparison:
         step_size: float | None = None,
         seed: int = 0,
     ) -> Self:
-        task, d, how = model.task, model.n_dims, shift(shift_name)
-        if noise is not None:
-            if not 0 <= noise < 1e6:
-                raise InputError(f"The noise σ must be 0 or more, and below 1e6; got {noise}.")
-            task = task.model_copy(update={"noise": (float(noise),)})
+        task, d, how = model.task.with_noise(noise), model.n_dims, shift(shift_name)
         longest = how.longest_context(d, model.n_points)
         if how.kind == "orthogonal" and max(ks or [1]) >= d:
             raise InputError(
@@ -134,14 +130,29 @@ def _compare(plan: Comparison) -> Piece:
                 [cells] = mean_summary("value", by_k[key][k])
                 extra = {"fit_r2": fit_r2 if key[0] == "ilwd" else None}
                 rows.append({**_names(plan, key), "k": k, **cells, **extra})
-    means: list[Row] = []
-    shared = [k for k in plan.ks if all(k in values for values in by_k.values())]
-    for key, values in by_k.items() if shared else ():
-        [cells] = mean_summary("value", torch.stack([values[k] for k in shared]).mean(0))
-        means.append({**_names(plan, key), **cells, "n_k": len(shared)})
     order = list(by_k)
     rows.sort(key=lambda row: order.index((row["metric"], row["predictor"], row["reference"])))
-    return Piece({"behaviour": rows, "behaviour_means": means})
+    return Piece({"behaviour": rows, "behaviour_means": _means(plan, by_k)})
+
+
+def _means(plan: Comparison, by_k: dict[Key, dict[int, Tensor]]) -> list[Row]:
+    """Averages over the values of k that every row has. `gap` is the excess over the metric's
+    lowest row, on the same prompts, which resolves far smaller differences than two intervals."""
+    shared = [k for k in plan.ks if all(k in values for values in by_k.values())]
+    if not shared:
+        return []
+    means = {key: torch.stack([values[k] for k in shared]).mean(0) for key, values in by_k.items()}
+    rows = []
+    for key, values in means.items():
+        lowest = min(
+            (v for other, v in means.items() if other[0] == key[0]), key=lambda v: v.mean().item()
+        )
+        [gap] = mean_summary("gap", values - lowest)
+        gap["gap_low"], gap["gap_high"] = gap.pop("low"), gap.pop("high")
+        rows.append(
+            {**_names(plan, key), **mean_summary("value", values)[0], **gap, "n_k": len(shared)}
+        )
+    return rows
 
 
 def _names(plan: Comparison, key: Key) -> Row:

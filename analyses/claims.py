@@ -47,6 +47,7 @@ def shape_of_growth(growth: pd.DataFrame, algorithm: str, readout: str = "lens")
 
 
 def nearest_algorithms(means: pd.DataFrame, metric: str) -> list[str]:
-    """The nearest reference, then those whose intervals overlap its own."""
+    """The nearest reference, then those that are not shown to be further."""
     own = means[means["metric"] == metric].sort_values("value", kind="stable")
-    return list(own[own["low"] <= own["high"].iloc[0]]["reference"])
+    error = standard_error(own["gap_low"], own["gap_high"])
+    return list(own[~clears(own["gap"], error, 0, threshold(len(own) ** 2))]["reference"])

@@ -52,10 +52,10 @@ class Fitted:
         return erased
 
 
-def decoder_basis(
+def decoder(
     resid: Float[Tensor, "batch d_model"], values: Float[Tensor, "batch output"]
-) -> Float[Tensor, "d_model rank"]:
-    """An orthonormal basis for the directions that a linear probe reads.
+) -> Float[Tensor, "d_model output"]:
+    """The directions that a linear probe reads, in float64.
 
     The activations are centred and not standardised, so the directions live in the stream's own
     geometry. The directions that the target *predicts* would drag in whatever correlates with it.
@@ -63,8 +63,13 @@ def decoder_basis(
     x, y = resid.double() - resid.double().mean(0), values.double() - values.double().mean(0)
     gram = x.T @ x
     gram.diagonal().add_(SUBSPACE_RIDGE * gram.diagonal().mean() + 1e-30)
-    directions, sizes, _ = torch.linalg.svd(torch.linalg.solve(gram, x.T @ y), full_matrices=False)
-    basis: Tensor = directions[:, sizes > 1e-6 * sizes[0]]
+    weight: Tensor = torch.linalg.solve(gram, x.T @ y)
+    return weight
+
+
+def orthonormal(directions: Float[Tensor, "d_model output"]) -> Float[Tensor, "d_model rank"]:
+    axes, sizes, _ = torch.linalg.svd(directions, full_matrices=False)
+    basis: Tensor = axes[:, sizes > 1e-6 * sizes[0]]
     return basis.float()
 
 
@@ -109,7 +114,7 @@ def _gather(stream: Activations, positions: Sequence[int]) -> dict[int, Tensor]:
 def _subspaces(resid: Tensor, values: Tensor, key: str) -> dict[str, Tensor]:
     """The control eraser is fitted to other prompts' targets: same rank, and a chance direction."""
     resid = resid.double()
-    tensors = {f"basis/{key}": decoder_basis(resid, values)}
+    tensors = {f"basis/{key}": orthonormal(decoder(resid, values))}
     standard = values.double() / values.double().std(0).clamp(min=1e-30)
     for kind, concept in {"target": standard, "random": standard.roll(1, dims=0)}.items():
         eraser = LeaceEraser.fit(resid, concept, svd_tol=1e-4, shrinkage=bool(resid.std(0).any()))

@@ -69,6 +69,8 @@ class Model(HookedRootModule, ABC):
     d_model: int
     layer_hooks: list[str]
     """The hook point that carries each layer's residual stream."""
+    loaded_by: str | None = None
+    """The arguments of `load` that give this model again, as Python."""
     n_heads: int = 0
     """Heads per block; 0 if the model does not expose its heads and MLPs as hook points."""
 

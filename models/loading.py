@@ -42,6 +42,8 @@ def load(source: Source, *, device: str | None = None, task: Task | Named | None
     loading never runs code that a file names.
     """
     model = source if isinstance(source, Model) else _find(str(source), keep_task=task is None)
+    if not isinstance(source, Model):
+        model.loaded_by = repr(str(source)) + f", task={task!r}" * isinstance(task, str)
     if task is not None:
         model.task = _as_task(task, model.task)
     return model if device is None else model.to(pick_device(device))

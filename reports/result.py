@@ -36,6 +36,8 @@ class Result:
     run: dict[str, Any]
     """What `run.json` holds: the settings, seed, versions, device and hash of the weights."""
     probes: Probes | None = None
+    folder: Path | None = None
+    """Where it was loaded from, or saved by `out=`."""
 
     @property
     def table(self) -> pd.DataFrame:
@@ -102,4 +104,5 @@ def load_result(folder: str | Path) -> Result:
     if run["command"] not in MAIN or MAIN[run["command"]][0] not in tables:
         raise InputError(f"{folder} does not hold the tables of a command that this icl-lens has.")
     probes = Probes.load(folder / fitted.FILE) if fitted.FILE in run["files"] else None
-    return Result(tables, {k: v for k, v in run.items() if k not in ("files", "earlier")}, probes)
+    about = {key: value for key, value in run.items() if key not in ("files", "earlier")}
+    return Result(tables, about, probes, folder)

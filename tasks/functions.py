@@ -41,6 +41,12 @@ class Task(Config):
         """A hash of any user's code behind the task."""
         return ""
 
+    def with_noise(self, sigma: float | None) -> Self:
+        """The same functions under other label noise. None keeps the task's own."""
+        if sigma is not None and not 0 <= sigma < 1e6:
+            raise InputError(f"The noise σ must be 0 or more, and below 1e6; got {sigma}.")
+        return self if sigma is None else self.model_copy(update={"noise": (float(sigma),)})
+
     @abstractmethod
     def evaluate(
         self, x: Float[Tensor, "batch point dim"], generator: torch.Generator

@@ -10,7 +10,6 @@ import matplotlib
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -56,7 +55,6 @@ def theme() -> AbstractContextManager[None]:
 def panels(rows: int, columns: int, height: float, **options: Any) -> tuple[Plot, Any]:
     """A figure with a [rows, columns] array of axes, each row `height` inches high."""
     figure = Plot(figsize=(max(WIDTH, 1.8 * columns), rows * height + 0.5), layout="constrained")
-    FigureCanvasAgg(figure)
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
 
 

@@ -31,7 +31,13 @@ def heat_maps(tables: Tables) -> Plot:
         cells = decodable(tables, head)
         for ax, target in zip(axes[:, column], targets, strict=True):
             own = cells[cells["target"] == target]
-            heat(ax, own.pivot(index="k", columns="layer", values="r2"), 0, 1, R2_COLOURS)
+            heat(
+                ax,
+                own.pivot(index="k", columns="layer", values="r2").round(2) + 0.0,
+                0,
+                1,
+                R2_COLOURS,
+            )
             found = own.pivot(index="k", columns="layer", values="found").to_numpy(dtype=bool)
             rows, columns = found.nonzero()
             ax.scatter(

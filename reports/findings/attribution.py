@@ -11,6 +11,8 @@ from icl_lens.reports.findings.wording import Finding, fixed, with_interval
 from icl_lens.reports.names import label, layer_span, listing
 
 MOST_NAMED = 4
+CLOSE = 0.2
+"""A step must leave less than this share of a read-out's variance to be called close."""
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
@@ -66,19 +68,17 @@ def _swap(row: pd.Series) -> str:
 
 
 def _order(verdicts: pd.DataFrame) -> Iterator[Finding]:
+    """Like is compared with like: the first layer where each is found."""
     k = verdicts["k"].max()
-    moment = claims.layers_reaching(verdicts, "xty", k, "pooled")
-    for verdict, word in {"used": "used", "pooled": "found"}.items():
-        weights = claims.layers_reaching(verdicts, "w_ols", k, verdict)
-        if moment and weights:
-            order = "before" if moment[0] < weights[0] else "no earlier than"
-            evidence = (
-                f"At k = {k}, Xᵀy is first found at layer {moment[0]}, and w_OLS is first {word} at "
-                f"layer {weights[0]}."
-            )
-            limit = "The order does not show that one is computed from the other."
-            yield Finding(f"Xᵀy appears {order} w_OLS is {word}.", evidence, limit)
-            return
+    moment, weights = (claims.layers_reaching(verdicts, t, k, "pooled") for t in ("xty", "w_ols"))
+    if not moment or not weights:
+        return
+    order = "before" if moment[0] < weights[0] else "no earlier than"
+    evidence = f"Xᵀy is first found at layer {moment[0]}, and w_OLS at layer {weights[0]}."
+    if used := claims.layers_reaching(verdicts, "w_ols", k, "used"):
+        evidence += f" w_OLS is first used at layer {used[0]}."
+    limit = "The order does not show that one is computed from the other."
+    yield Finding(f"At k = {k}, Xᵀy is found {order} w_OLS.", evidence, limit)
 
 
 def _writers(tables: Tables) -> Iterator[Finding]:
@@ -112,7 +112,12 @@ def _steps(tables: Tables) -> Finding:
     if matched.empty:
         evidence = "No layer's read-out is nearer to any iterate than to a constant."
         return Finding("No layer matches a step of any algorithm tried.", evidence)
-    claim = f"Read-outs match steps of iterative solvers at {layer_span(matched['layer'])}."
+    close = matched[matched["distance"] < CLOSE]
+    claim = "No layer's read-out is close to a step of any algorithm tried."
+    if len(close):
+        claim = (
+            f"Read-outs are close to steps of iterative solvers at {layer_span(close['layer'])}."
+        )
     sentences = []
     for name in ("gd", "newton"):
         own = matched[matched["algorithm"] == name]
@@ -125,7 +130,8 @@ def _steps(tables: Tables) -> Finding:
             f"(distance {' to '.join(distances)}).{_growth(tables, name)}"
         )
     limit = (
-        "A match shows a rate of convergence, not a mechanism: from M = ηI, t Newton steps equal "
+        f"Close means a distance below {CLOSE}. A match shows a rate of convergence, not a "
+        "mechanism: from M = ηI, t Newton steps equal "
         f"2ᵗ GD steps exactly. The counts are for η = {matched['step_size'].iloc[0]:.3g}."
     )
     return Finding(claim, " ".join(sentences), limit)

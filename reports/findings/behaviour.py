@@ -61,7 +61,5 @@ def _nearest(means: pd.DataFrame, behaviour: pd.DataFrame) -> Finding:
         by_weights = [label(name) for name in nearest_algorithms(means, "ilwd")]
         evidence += f" By implicit weights (ILWD) it is nearest {listing(by_weights)}."
     worst = behaviour["fit_r2"].min()
-    limit = (
-        "" if pd.isna(worst) else f"A linear function of the query fits it with R² ≥ {worst:.2f}."
-    )
-    return Finding(claim, evidence, limit)
+    limit = f"A linear function of the query fits its answers with R² of {worst:.3f} or more."
+    return Finding(claim, evidence, "" if pd.isna(worst) else limit)

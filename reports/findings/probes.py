@@ -51,12 +51,14 @@ def _target(target: str, by_head: dict[str, pd.DataFrame], probes: pd.DataFrame)
     head, cells = next(iter(found.items()))
     how = "linearly" if head == "linear" else "by an MLP" + " only" * ("linear" in by_head)
     ks = sorted(set(cells["k"]))
-    some = "" if len(ks) == probes["k"].nunique() else f", and only at k = {listing(ks)}"
-    claim = f"{name} can be decoded {how}, first at layer {cells['layer'].min()}{some}."
+    some = "" if len(ks) == probes["k"].nunique() else f" (only at k = {listing(ks)})"
+    claim = f"{name} can be decoded {how}, first at layer {cells['layer'].min()}{some}"
     single = cells[cells["single"]]
     if single.empty:
+        claim += ", but only by pooling tokens."
         limit = "No single token holds it, so it may be the probe that adds it up."
     else:
+        claim += f"; from a single token, first at layer {single['layer'].min()}."
         limit = f"A single token holds it at {where(single)}."
     if "fixed_w" in set(probes["control"]):
         twin = probes[(probes["control"] == "fixed_w") & (probes["head"] == head)]

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from icl_lens.api.analyses import attribute, compare, probe, report, validate
-    from icl_lens.api.live import explore, predict, sample
+    from icl_lens.api.exploring import explore
+    from icl_lens.api.live import predict, reference, sample, target_values
     from icl_lens.api.sweeps import sweep
     from icl_lens.api.training import train
     from icl_lens.errors import InputError
@@ -28,9 +29,11 @@ __all__ = [
     "load_result",
     "predict",
     "probe",
+    "reference",
     "report",
     "sample",
     "sweep",
+    "target_values",
     "train",
     "validate",
     "wrap",
@@ -38,7 +41,8 @@ __all__ = [
 
 _HOMES = {
     "api.analyses": ("attribute", "compare", "probe", "report", "validate"),
-    "api.live": ("explore", "predict", "sample"),
+    "api.exploring": ("explore",),
+    "api.live": ("predict", "reference", "sample", "target_values"),
     "api.sweeps": ("sweep",),
     "api.training": ("train",),
     "errors": ("InputError",),

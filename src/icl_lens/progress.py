@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from rich.console import Console
@@ -18,10 +19,16 @@ T = TypeVar("T")
 
 SECONDS_BETWEEN_LINES = 10
 
+LISTENER: ContextVar[Callable[[int, int], None] | None] = ContextVar("listener", default=None)
+"""If set, it is told `(done, total)`, and nothing is printed."""
+
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
     """Yields `update(done, note)`."""
+    if listener := LISTENER.get():
+        yield lambda done, note: listener(done, total)
+        return
     console = Console(stderr=True, markup=False, highlight=False)
     if console.is_terminal or console.is_jupyter:
         columns = (

@@ -1,28 +1,64 @@
-"""A model on prompts of the user's choosing: drawn, read from a file, or edited in the explorer."""
+"""A model on prompts of the user's choosing: drawn by seed, or read from a file."""
 
 import warnings
 from pathlib import Path
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from icl_lens.analyses.answers import answer_queries, scale_warnings
+from icl_lens.analyses.inspection import draw, relabel
 from icl_lens.api.shared import check_positive, record
 from icl_lens.errors import in_range
 from icl_lens.memory import require
+from icl_lens.models.interface import Array
 from icl_lens.models.loading import Source, load
+from icl_lens.probes.targets import target
 from icl_lens.reports.result import Result
+from icl_lens.tasks.algorithms import algorithm
 from icl_lens.tasks.prompt_files import read_prompts
-from icl_lens.tasks.prompts import Prompts, stream
+from icl_lens.tasks.prompts import Prompts
+from icl_lens.user_code import Named
 
 
-def sample(model: Source, n_prompts: int = 1, *, k: int | None = None, seed: int = 0) -> Prompts:
+def sample(
+    model: Source,
+    n_prompts: int = 1,
+    *,
+    k: int | None = None,
+    noise: float | None = None,
+    x: Array | None = None,
+    seed: int = 0,
+) -> Prompts:
     """Prompts from the model's task, with `.x`, `.y` and noiseless `.clean` labels.
 
-    Each has k examples and a query; by default, as many as the model takes.
+    Each has k examples and a query; by default, as many as the model takes. Given `x`, this
+    labels those points with fresh functions.
     """
     loaded = load(model)
+    if x is not None:
+        points = loaded.checked(x, torch.zeros(np.shape(x)[:2]))[0]
+        return relabel(loaded.task.with_noise(noise), points, seed)
     check_positive(n_prompts=n_prompts)
     [k] = in_range("k", [loaded.n_points - 1 if k is None else k], 0, loaded.n_points - 1)
-    require(8 * n_prompts * (k + 1) * (loaded.n_dims + 3), "This sample", "Lower n_prompts.")
-    return loaded.task.sample(n_prompts, k + 1, stream(seed, "sample"))
+    require(
+        8 * n_prompts * loaded.n_points * (loaded.n_dims + 3), "This sample", "Lower n_prompts."
+    )
+    return draw(loaded, n_prompts, noise, seed).prefix(k)
+
+
+def reference(name: Named, model: Source, x: Array, y: Array) -> Tensor:
+    """A reference algorithm's predictions, shaped like `model.predict`'s, with that model's η."""
+    loaded = load(model)
+    return algorithm(name, loaded.task, loaded.n_points).predict(*loaded.checked(x, y))
+
+
+def target_values(name: Named, model: Source, prompts: Prompts, k: int) -> Tensor:
+    """A probe target's true value [batch, output], after the first k examples of `prompts`."""
+    loaded = load(model)
+    in_range("k", [k], 1, prompts.x.shape[1])
+    return target(name, loaded.task, loaded.n_points)(prompts, k)
 
 
 def predict(model: Source, file: str | Path, *, device: str | None = None) -> Result:
@@ -35,6 +71,3 @@ def predict(model: Source, file: str | Path, *, device: str | None = None) -> Re
         warnings.warn(note, stacklevel=2)
     run = record("predict", loaded, None, {"file": Path(file).name}, notes)
     return Result({"predictions": table}, run)
-
-
-def explore() -> None: ...

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -63,4 +64,4 @@ def into(out: Folder, work: Callable[[Journal], Result]) -> Result:
     with locked(folder):
         result = work(Journal(folder / WORK))
         result.save(folder)
-    return result
+    return replace(result, folder=folder)

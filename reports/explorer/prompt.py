@@ -1,0 +1,97 @@
+"""The prompt that a state describes, as tensors, as table rows and as Python."""
+
+import base64
+from typing import Any
+
+import torch
+
+from icl_lens.analyses.inspection import draw
+from icl_lens.errors import InputError
+from icl_lens.reports.explorer.state import State, points_text
+from icl_lens.tasks.prompt_files import format_prompt, parse_prompts
+from icl_lens.tasks.prompts import Prompts
+
+MOST_UPLOAD_BYTES = 500_000
+MOST_QUERIES = 50
+
+
+def prompt_of(state: State) -> Prompts:
+    """One prompt. `clean` is NaN where the true label is not known."""
+    if state.points:
+        table = torch.tensor([state.points])
+        clean, latents = torch.full(table.shape[:2], torch.nan), {}
+    else:
+        drawn = draw(state.model, 1, state.noise, state.seed).prefix(state.k)
+        table = torch.cat([drawn.x, drawn.y[..., None]], dim=-1)
+        clean, latents = drawn.clean, dict(drawn.latents)
+    for (row, column), value in _edits(state).items():
+        table[0, row, column] = value
+        if column < state.model.n_dims:
+            clean[0, row] = table[0, row, :-1] @ latents["w"][0] if "w" in latents else torch.nan
+    return Prompts(table[..., :-1], table[..., -1], clean, latents).to(state.model.device)
+
+
+def _edits(state: State) -> dict[tuple[int, int], float]:
+    """Edits to later rows stay in the address, and return if k is raised again."""
+    return {place: value for place, value in state.edits.items() if place[0] <= state.k}
+
+
+def prompt_code(state: State) -> list[str]:
+    loaded_by = state.model.loaded_by
+    load = (
+        f"model = icl_lens.load({loaded_by})" if loaded_by else "# model: the one you are exploring"
+    )
+    lines = ["import torch", "import icl_lens", "", load]
+    if state.points:
+        lines += [f"rows = torch.tensor([{state.points}])", "x, y = rows[..., :-1], rows[..., -1]"]
+    else:
+        noise = "" if state.noise is None else f", noise={state.noise}"
+        lines += [f"prompt = icl_lens.sample(model, k={state.k}, seed={state.seed}{noise})"]
+        lines += ["x, y = prompt.x, prompt.y"]
+    for (row, column), value in _edits(state).items():
+        cell = f"y[0, {row}]" if column == state.model.n_dims else f"x[0, {row}, {column}]"
+        lines.append(f"{cell} = {value}")
+    return lines
+
+
+def columns(state: State) -> list[str]:
+    return [*(f"x{i + 1}" for i in range(state.model.n_dims)), "y"]
+
+
+def rows(state: State, prompt: Prompts) -> list[dict[str, Any]]:
+    return [
+        {"row": str(index + 1), **dict(zip(columns(state), [*point, label], strict=True))}
+        for index, (point, label) in enumerate(zip(*_lists(prompt), strict=True))
+    ]
+
+
+def as_file(prompt: Prompts) -> str:
+    return format_prompt(*_lists(prompt))
+
+
+def _lists(prompt: Prompts) -> tuple[list[list[float]], list[float | None]]:
+    """Each float32 as its shortest decimal. The query has no label."""
+    x = [[float(str(value)) for value in point] for point in prompt.x[0].cpu().numpy()]
+    return x, [*(float(str(value)) for value in prompt.y[0, :-1].cpu().numpy()), None]
+
+
+def read_upload(name: str, contents: str | None, state: State) -> dict[str, str]:
+    """Each query in an uploaded file that follows an example: its title, and its `points` field."""
+    if contents is None or len(contents) > 1.4 * MOST_UPLOAD_BYTES:
+        raise InputError(f"{name} is larger than {MOST_UPLOAD_BYTES // 1000} kB.")
+    try:
+        text = base64.b64decode(contents.partition(",")[2]).decode("utf-8-sig")
+    except ValueError:
+        raise InputError(f"{name} is not UTF-8 text. Save it as CSV, in UTF-8.") from None
+    queries: dict[str, str] = {}
+    for prompt in parse_prompts(text, state.model.n_dims, name):
+        seen: list[list[float]] = []
+        for row, (point, label) in enumerate(zip(prompt.x, prompt.y, strict=True), start=1):
+            if label is not None:
+                seen.append([*point, label])
+            elif seen and len(queries) < MOST_QUERIES:
+                too_long = seen[: state.model.n_points]  # enough for the state to refuse it
+                queries[f"{prompt.name}, row {row}"] = points_text([*too_long, [*point, 0.0]])
+    if not queries:
+        raise InputError(f"{name} has no query after an example. Leave y blank in a query's row.")
+    return queries

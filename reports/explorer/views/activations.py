@@ -1,0 +1,110 @@
+"""The residual stream, any hook point, and one token's place among many prompts."""
+
+import torch
+from torch import Tensor
+
+from icl_lens.analyses import inspection
+from icl_lens.errors import InputError
+from icl_lens.probes.targets import default_targets, target
+from icl_lens.reports.explorer.drawing import SIGNED, Json, View, figure, heat, outline, plain, safe
+from icl_lens.reports.explorer.prompt import prompt_of
+from icl_lens.reports.explorer.state import State
+from icl_lens.reports.explorer.workspace import Workspace
+from icl_lens.reports.names import INK
+
+
+def view(state: State, workspace: Workspace) -> View:
+    model, prompt, tokens = state.model, prompt_of(state), state.tokens
+    _, cache = model.run_with_cache(
+        prompt.x, prompt.y, names_filter=[*model.layer_hooks, state.hook]
+    )
+    resid = torch.stack([cache[name][0, : len(tokens)] for name in model.layer_hooks])
+    norms = resid.norm(dim=-1)
+    stream = figure(
+        "The residual stream's norm",
+        [
+            heat(
+                norms,
+                tokens,
+                range(len(resid)),
+                zmin=0,
+                zmax=float(norms.float().nanquantile(0.97)),
+            )
+        ],
+        *("token", "layer", 270, "token layer"),
+        shapes=[outline(state.token, state.layer)],
+    )
+    code = [
+        "_, cache = model.run_with_cache(x, y)",
+        f"norms = torch.stack([cache[h][0, :{len(tokens)}].norm(dim=-1) for h in model.layer_hooks])",
+        f"activation = cache[{state.hook!r}][0]",
+    ]
+    figures, headline = [stream, _hook_point(state, cache[state.hook][0])], ""
+    try:
+        figures.append(_among_many(state, resid[state.layer, state.token]))
+        code += [
+            f"many = icl_lens.sample(model, {inspection.N_MANY}, seed={inspection.MANY_SEED})",
+            f"name = model.layer_hooks[{state.layer}]",
+            f"resid = model.run_with_cache(many.x, many.y, names_filter=name)[1][name][:, {state.token}]",
+            "u, s, _ = torch.linalg.svd(resid - resid.mean(0), full_matrices=False)",
+            "plane = u[:, :2] * s[:2]",
+            f"colour = icl_lens.target_values({state.target!r}, model, many, {max(1, state.token_k)})",
+        ]
+    except InputError as error:
+        headline = f"No PCA: {error}"
+    how = (
+        "Click the top map to select a layer and token. In the PCA each point is one prompt, and a "
+        "smooth run of colour means that the target lies along the two main axes."
+    )
+    return View(how, figures, code, headline)
+
+
+def _hook_point(state: State, values: Tensor) -> Json:
+    tokens = state.tokens
+    if state.hook.endswith(("hook_pattern", "hook_attn_scores")):
+        grid = values[:, : len(tokens), : len(tokens)].transpose(1, 2).flatten(0, 1)
+        names: list[str] | range = [f"H{h} to {t}" for h in range(len(values)) for t in tokens]
+    else:
+        grid = values[: len(tokens)].flatten(1).T
+        names = range(len(grid))
+    cells = [heat(grid, tokens, names, signed=True)]
+    return figure(
+        safe(state.hook),
+        cells,
+        "token",
+        "coordinate",
+        270,
+        "token",
+        shapes=[outline(state.token, None)],
+    )
+
+
+def _among_many(state: State, own: Tensor) -> Json:
+    model = state.model
+    if state.target not in default_targets(model.task):
+        raise InputError(f"the values of '{state.target}' are not stored with its probes.")
+    values = target(state.target, model.task, model.n_points)(
+        inspection.many(model), max(1, state.token_k)
+    )
+    if state.output > values.shape[1]:
+        raise InputError(f"{state.target} has only {values.shape[1]} components.")
+    resid = inspection.many_streams(model, state.layer)[:, state.token]
+    plane, here, shares = inspection.principal_plane(resid, own.float())
+    name = f"{safe(state.target)}[{state.output}]"
+    shades = {
+        "color": plain(values[:, state.output - 1]),
+        "colorscale": SIGNED,
+        "cmid": 0,
+        "size": 5,
+    }
+    shades["line"] = {"color": "#999", "width": 0.4}
+    shades["colorbar"] = {"thickness": 10, "title": {"text": name}}
+    shown = slice(0, 600)
+    cloud = {"x": plain(plane[shown, 0]), "y": plain(plane[shown, 1]), "marker": shades}
+    cloud["hovertemplate"] = "%{x:.4g}, %{y:.4g}: %{marker.color:.4g}<extra></extra>"
+    star = {"x": plain(here[:1]), "y": plain(here[1:]), "name": "this prompt"}
+    star["marker"] = {"symbol": "star", "size": 15, "color": INK}
+    title = f"Layer {state.layer} at {state.tokens[state.token]}, over many prompts (★ is this one)"
+    first, second = (f"PC {i + 1} ({share:.0%} of the variance)" for i, share in enumerate(shares))
+    traces = [{"type": "scatter", "mode": "markers", **points} for points in (cloud, star)]
+    return figure(title, traces, first, second, 340, showlegend=False)

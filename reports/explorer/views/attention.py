@@ -1,0 +1,77 @@
+"""Where every head looks."""
+
+import math
+
+import torch
+
+from icl_lens.models.components import components
+from icl_lens.reports.explorer.drawing import Json, View, figure, heat, outline
+from icl_lens.reports.explorer.prompt import prompt_of
+from icl_lens.reports.explorer.state import State
+from icl_lens.reports.explorer.workspace import Workspace
+
+HOVER = "%{y} attends to %{x}: %{z:.5g}<extra></extra>"
+
+
+def view(state: State, workspace: Workspace) -> View:
+    model, prompt, tokens = state.model, prompt_of(state), state.tokens
+    if not model.n_heads:
+        return View(
+            f"There is no attention to show: {state.name} is a wrapped module, which exposes only "
+            "the outputs of its layers."
+        )
+    names = [f"blocks.{block}.attn.hook_pattern" for block in range(model.n_layers)]
+    _, cache = model.run_with_cache(prompt.x, prompt.y, names_filter=names)
+    patterns = torch.stack([cache[name][0, :, : len(tokens), : len(tokens)] for name in names])
+    block, signed = max(0, state.layer - 1), bool((patterns < 0).any())
+    heads = [component.name for component in components(model) if component.head is not None]
+    overview = figure(
+        f"What {tokens[state.token]} attends to, in every head",
+        [
+            heat(
+                patterns[:, :, state.token].flatten(0, 1),
+                tokens,
+                heads,
+                signed,
+                hovertemplate=HOVER,
+            )
+        ],
+        *("source token", "head", max(260, 9 * len(heads)), "- head"),
+        shapes=[outline(None, block * model.n_heads, model.n_heads)],
+    )
+    how = (
+        "Each row is a token, and shows how much it attends to those before it. Click a row to "
+        "select its token, or a head in the lower map to select its layer."
+    )
+    return View(
+        how,
+        [_one_block(state, patterns[block], block, signed), overview],
+        [
+            "_, cache = model.run_with_cache(x, y)",
+            f'patterns = cache["pattern", {block}][0, :, :{len(tokens)}, :{len(tokens)}]',
+        ],
+        "Layer 0 is the embedding and has no heads, so these are layer 1's." * (state.layer == 0),
+    )
+
+
+def _one_block(state: State, patterns: torch.Tensor, block: int, signed: bool) -> Json:
+    columns = min(2 if len(patterns) <= 4 else 4, len(patterns))
+    top = float(patterns.nan_to_num(0).abs().max()) or 1.0
+    rows = math.ceil(len(patterns) / columns)
+    traces = []
+    layout: Json = {"shapes": [], "annotations": []}
+    for head, pattern in enumerate(patterns):
+        n = str(head + 1) if head else ""
+        x, y = f"x{n}", f"y{n}"
+        style = {"xaxis": x, "yaxis": y, "showscale": False, "hovertemplate": HOVER}
+        style |= {"zmin": -top * signed, "zmax": top}
+        traces.append(heat(pattern, state.tokens, state.tokens, signed, **style))
+        ticks = {"showgrid": False, "tickfont": {"size": 8}, "dtick": 1 + len(pattern) // 36}
+        layout[f"xaxis{n}"] = ticks | {"tickangle": -90}
+        layout[f"yaxis{n}"] = ticks | {"autorange": "reversed"}
+        layout["shapes"].append(outline(None, state.token) | {"xref": f"{x} domain", "yref": y})
+        corner = {"x": 1, "y": 1, "xref": f"{x} domain", "yref": f"{y} domain", "showarrow": False}
+        layout["annotations"].append({"text": f"<b>L{block}H{head}</b>", **corner})
+    grid = {"rows": rows, "columns": columns, "pattern": "independent", "xgap": 0.1, "ygap": 0.12}
+    title = f"The heads of block {block}, which writes layer {block + 1}"
+    return figure(title, traces, "", "", 60 + 340 * rows, "- token", grid=grid, **layout)

@@ -1,0 +1,99 @@
+"""The map of fitted probes, and one probe at work on this prompt."""
+
+import torch
+
+from icl_lens.probes.targets import default_targets, target
+from icl_lens.reports.explorer.drawing import Json, View, figure, heat, outline, plain, safe
+from icl_lens.reports.explorer.prompt import prompt_of
+from icl_lens.reports.explorer.state import State
+from icl_lens.reports.explorer.workspace import Cell, Key, Workspace
+from icl_lens.reports.names import GREY, INK, colour, label
+
+HOW_TO_READ = (
+    "Each cell is one probe's held-out R². Only those with a dot beat their floors; hover for the "
+    "numbers. Click a cell to select it."
+)
+
+
+def selected(state: State) -> Key:
+    return state.target, state.head, state.layer, max(1, state.token_k)
+
+
+def view(state: State, workspace: Workspace) -> View:
+    cells, key = workspace.cells[state.name], selected(state)
+    shown = {(layer, k): cell for (*kind, layer, k), cell in cells.items() if kind == list(key[:2])}
+    figures, k = [_map(state, shown)], key[-1]
+    place = f"Layer {state.layer}, k = {k}"
+    if key not in cells:
+        headline = f"{place} has no probe yet. Fit this cell, or start with --results FOLDER."
+        call = f"targets={state.target!r}, heads={state.head!r}, k={k}, layers=[0, {state.layer}]"
+        return View(HOW_TO_READ, figures, [f"result = icl_lens.probe(model, {call})"], headline)
+
+    cell, model, prompt = cells[key], state.model, prompt_of(state)
+    weights = cell.probe.readout.position_weights
+    bars = [_bars("position weight", state.tokens[: len(weights)], weights, colour(state.target))]
+    figures.append(figure("Where this probe looks", bars, "token", "position weight", 220))
+    decoded = cell.probe.apply(model, prompt.x, prompt.y)[0]
+    outputs = [str(i + 1) for i in range(len(decoded))]
+    bars = [_bars("decoded", outputs, decoded, colour(state.target))]
+    if state.target in default_targets(model.task) and (prompt.latents or state.target in OF_DATA):
+        truth = target(state.target, model.task, model.n_points)(prompt, k)[0]
+        bars.append(_bars("true", outputs, truth, GREY))
+    figures.append(
+        figure(
+            f"{safe(state.target)} on this prompt",
+            bars,
+            "component",
+            "",
+            220,
+            xaxis={"type": "category"},
+        )
+    )
+    code = [f"probe = {cell.source}.probes[{key!r}]", "decoded = probe.apply(model, x, y)"]
+    return View(HOW_TO_READ, figures, code, f"{place}: {_scores(cell)}")
+
+
+OF_DATA = ("xty", "w_ols", "w_bayes")
+"""Targets that an uploaded prompt has too, since they follow from x and y alone."""
+
+
+def _scores(cell: Cell) -> str:
+    s = cell.scores
+    verdict = "beats" if s["found"] else "does not beat"
+    return (
+        f"R² = {s['r2']:.3f} [{s['low']:.3f}, {s['high']:.3f}] {verdict} its floor of "
+        f"{s['floor_r2']:.3f} ({label(s['floor'])})."
+    )
+
+
+def _bars(name: str, x: list[str], y: torch.Tensor, shade: str) -> Json:
+    return {"type": "bar", "name": name, "x": x, "y": plain(y), "marker": {"color": shade}}
+
+
+def _map(state: State, shown: dict[tuple[int, int], Cell]) -> Json:
+    layers, ks = range(state.model.n_layers + 1), range(1, state.model.n_points)
+    r2 = torch.full((len(ks), len(layers)), torch.nan)
+    words = [["not fitted"] * len(layers) for _ in ks]
+    for (layer, k), cell in shown.items():
+        r2[k - 1, layer], words[k - 1][layer] = cell.scores["r2"], _scores(cell)
+    hover = {"text": words, "hovertemplate": "layer %{x}, k = %{y}: %{text}<extra></extra>"}
+    blank = {
+        "colorscale": [[0, "#f3f3f3"], [1, "#f3f3f3"]],
+        "showscale": False,
+        "xgap": 1,
+        "ygap": 1,
+    }
+    found = [place for place, cell in shown.items() if cell.scores["found"]]
+    dots = {"type": "scatter", "mode": "markers", "hoverinfo": "skip"}
+    dots |= {"x": [layer for layer, _ in found], "y": [k for _, k in found]}
+    dots["marker"] = {"color": "white", "size": 6, "line": {"color": INK, "width": 1}}
+    traces = [
+        heat(torch.zeros_like(r2), layers, ks, **blank, **hover),
+        heat(r2, layers, ks, zmin=0, zmax=1, xgap=1, ygap=1, hoverongaps=False, **hover),
+        dots,
+    ]
+    layout = {"shapes": [outline(state.layer, selected(state)[-1])], "showlegend": False}
+    layout["xaxis"] = {"showgrid": False, "dtick": 1, "range": [-0.5, len(layers) - 0.5]}
+    layout["yaxis"] = {"showgrid": False, "range": [0.5, len(ks) + 0.5]}
+    title = f"{safe(state.target)}, {safe(state.head)} head"
+    return figure(title, traces, "layer", "examples seen, k", 320, "layer k", **layout)
