@@ -63,7 +63,7 @@ class Grid(Config):
 
 class Analysis(Config):
     run: Many[Literal["compare", "probe", "attribute"]] = Field(
-        ("compare", "attribute"), min_length=1
+        default=("compare", "attribute"), min_length=1
     )
     heads: Many[Literal["linear", "mlp"]] = ()
     """For `probe`. Attribution alone fits only the linear head."""

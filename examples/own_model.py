@@ -25,12 +25,13 @@ class Step(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.step_size = nn.Parameter(torch.tensor(((N_POINTS - 1) ** 0.5 + D**0.5) ** -2))
+        self.write = nn.Linear(D, D, bias=False)
+        self.write.weight.data = torch.eye(D) / ((N_POINTS - 1) ** 0.5 + D**0.5) ** 2  # ηI
 
     def forward(self, resid: Tensor) -> tuple[Tensor, Tensor]:
         query, x, y, w, _ = resid.split([D, D, 1, D, 1], dim=-1)
         errors = (y.mT - w @ x.mT).tril()
-        w = w + self.step_size * errors @ x
+        w = w + self.write(errors @ x)
         return torch.cat([query, x, y, w, (w * query).sum(-1, keepdim=True)], dim=-1), errors
 
 

@@ -90,7 +90,7 @@ class Attention(nn.Module):
 
     @property
     def W_O(self) -> Float[Tensor, "head d_head d_model"]:
-        return self.out.weight.T.unflatten(0, (self.arch.n_heads, -1))
+        return self.out.weight.T.reshape(self.arch.n_heads, self.arch.d_head, -1)
 
     @property
     def b_O(self) -> Tensor:

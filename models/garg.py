@@ -137,7 +137,7 @@ def _task(training: _Training, n_dims: int, source: Path) -> Task:
         elif (key, value) not in [("scale", 1), ("renormalize_ys", False)]:
             raise InputError(f"{source}: task_kwargs.{key} = {value} is not supported. {advice}")
     try:
-        return TypeAdapter(AnyTask).validate_python(values)  # type: ignore[no-any-return]
+        return TypeAdapter(AnyTask).validate_python(values)
     except ValueError:
         raise InputError(f"{source}: task_kwargs {training.task_kwargs} are not valid.") from None
 

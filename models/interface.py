@@ -66,6 +66,7 @@ class Model(HookedRootModule, ABC):
     and a subclass that can start from the middle overrides it for speed.
     """
 
+    name: str
     d_model: int
     layer_hooks: list[str]
     """The hook point that carries each layer's residual stream."""

@@ -16,7 +16,8 @@ class Trainer:
         self.recipe, self.step = recipe, 0
         settings = recipe.training
         self.model = Transformer(recipe.model, recipe.task, name, settings.seed).to(device)
-        matrices, others = [], []
+        matrices: list[Tensor] = []
+        others: list[Tensor] = []
         for key, parameter in self.model.named_parameters():
             if ".out." in key:  # each block starts as the identity
                 nn.init.zeros_(parameter)

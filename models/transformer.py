@@ -44,10 +44,10 @@ class Transformer(Model):
         self.register_buffer("mask", attention_mask(n_positions, arch.bottleneck), persistent=False)
         self.layer_hooks = ["blocks.0.hook_resid_pre"]
         self.layer_hooks += [f"blocks.{i}.hook_resid_post" for i in range(arch.n_layers)]
-        self.setup()
+        self.setup()  # type: ignore[no-untyped-call]
 
     def compute(self, x: Tensor, y: Tensor, mask: Mask | None = None) -> Tensor:
-        resid = self._embed(self.layout.encode(x, y))
+        resid = self._embed(self.layout.tokens(x, y))
         length = resid.shape[1]
         mask = (self.mask if mask is None else mask)[..., :length, :length]
         for block in self.blocks:
@@ -67,7 +67,7 @@ class Transformer(Model):
     def residuals(
         self, x: Tensor, y: Tensor, layers: Sequence[int], known: tuple[int, Resid] | None = None
     ) -> list[Resid]:
-        first, resid = known or (0, self._embed(self.layout.encode(x, y).to(self.W_pos)))
+        first, resid = known or (0, self._embed(self.layout.tokens(x, y).to(self.W_pos)))
         mask = self.mask[: resid.shape[1], : resid.shape[1]]
         found = {first: resid}
         for layer in range(first, max(layers)):
@@ -78,7 +78,7 @@ class Transformer(Model):
 
     def record(self, x: Tensor, y: Tensor) -> Run:
         length = self.layout.query(x.shape[1] - 1) + 1
-        resid = [self._embed(self.layout.encode(x, y)[:, :length].to(self.W_pos))]
+        resid = [self._embed(self.layout.tokens(x, y)[:, :length].to(self.W_pos))]
         key_values = []
         for block in self.blocks:
             output, key_value = block(resid[-1], self.mask[:length, :length])
@@ -128,8 +128,10 @@ class Transformer(Model):
         position = self.layout.query(x.shape[1])
         for group in queries.split(QUERIES_PER_PASS, dim=1):
             # A query's token depends on no more than the point before it.
-            before = (part[:, -1:].repeat_interleave(group.shape[1], dim=0) for part in (x, y))
-            tokens = self.layout.encode(*with_query(*before, group.flatten(0, 1)))
+            last_x, last_y = (
+                part[:, -1:].repeat_interleave(group.shape[1], dim=0) for part in (x, y)
+            )
+            tokens = self.layout.tokens(*with_query(last_x, last_y, group.flatten(0, 1)))
             tokens = tokens[:, -self.layout.stride].unflatten(0, group.shape[:2]).to(self.W_pos)
             resid = self._embed(tokens, torch.full(group.shape[1:2], position, device=self.device))
             yield self._continue(run, 0, position, resid[:, :, None])
@@ -138,7 +140,8 @@ class Transformer(Model):
         """With the final LayerNorm's scale held at its actual value, the read-out is linear."""
         _, cache = self.run_with_cache(x, y)
         query = self.layout.query(x.shape[1] - 1)
-        direction, constant = self.unembed.weight.expand(len(x), -1), self.unembed.bias
+        direction = self.unembed.weight.expand(len(x), -1)
+        constant: Tensor = self.unembed.bias
         if isinstance(self.ln_final, LayerNorm):
             constant = constant + direction @ self.ln_final.bias
             direction = direction * self.ln_final.weight
@@ -152,9 +155,9 @@ class Transformer(Model):
                 assert isinstance(attention, Attention)
                 value = value[:, component.head] @ attention.W_O[component.head]
             writes[component.name] = value
-        biases = [p for name, p in self.named_parameters() if name.endswith("attn.out.bias")]
+        biases = self.accumulated_bias(self.n_layers, include_mlp_biases=False)
         shares = {name: (value * direction).sum(-1) for name, value in writes.items()}
-        return {**shares, "biases": direction @ torch.stack(biases).sum(0) + constant}
+        return {**shares, "biases": direction @ biases + constant}
 
     def identity(self) -> str:
         return digest(super().identity(), self.arch.model_dump_json())
@@ -168,6 +171,14 @@ class Transformer(Model):
             for parameter in twin.blocks.parameters():
                 nn.init.normal_(parameter, std=0.02, generator=generator)
         return twin.requires_grad_(False).to(self.W_pos)
+
+    def accumulated_bias(
+        self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True
+    ) -> Float[Tensor, " d_model"]:
+        """The output biases added before block `layer`, or before its MLP: for `ActivationCache`."""
+        names = [f"blocks.{block}.attn.out.bias" for block in range(layer + mlp_input)]
+        names += [f"blocks.{block}.mlp.out.bias" for block in range(layer * include_mlp_biases)]
+        return sum(map(self.get_parameter, names), start=torch.zeros_like(self.embed.bias))
 
     @property
     def cfg(self) -> SimpleNamespace:
@@ -196,4 +207,4 @@ def sinusoids(n_positions: int, d_model: int) -> Float[Tensor, "position d_model
     rate = 10_000 ** (-torch.arange(0, d_model, 2) / d_model)
     angle = torch.arange(n_positions)[:, None] * rate
     waves = torch.stack([angle.sin(), angle.cos()], dim=-1).flatten(1)[:, :d_model]
-    return (waves * 2**0.5 * POSITION_STD).contiguous()  # type: ignore[no-any-return]
+    return (waves * 2**0.5 * POSITION_STD).contiguous()

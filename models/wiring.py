@@ -29,7 +29,7 @@ class Wiring:
         sizes = {"y": 1, "x": task.n_dims, "position": 2 * n_points, **slots}
         self.d_model = -(-sum(sizes.values()) // N_HEADS) * N_HEADS
         basis = torch.eye(self.d_model + 1, dtype=torch.float64)
-        self.slots = dict(
+        self.slots: dict[str, Forms] = dict(
             zip(sizes, basis[: sum(sizes.values())].split([*sizes.values()]), strict=True)
         )
         self.one = basis[-1]

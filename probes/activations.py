@@ -74,7 +74,7 @@ def layer_stream(
     shape = (len(prompts), length, model.d_model)
     together = max(1, min(len(layers), int(MOST_BYTES_AT_ONCE // (4 * math.prod(shape)))))
     with ExitStack() as stack:
-        stores: list[Tensor] | list[ScratchArray]
+        stores: list[Tensor | ScratchArray]
         if on_disk:
             file = stack.enter_context(tempfile.TemporaryFile())
             stores = [ScratchArray(file, shape, model.device)]

@@ -28,8 +28,9 @@ AVERAGING = 0.05
 STEPS_PER_CHECK, MAX_CHECKS, PATIENCE = 40, 20, 2
 MIN_GAIN = 0.004
 """A probe stops once its validation R² gains less than this over `PATIENCE` checks."""
-FAINT = 0.02
-"""Below this R², the linear probe's position weights are noise, and the MLP starts from even ones."""
+FAINT = 0.3
+"""Below this R², the linear probe says little of where an MLP should look, so the start moves
+toward even weights."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +44,7 @@ class Start:
 def fit_mlps(
     fitter: LinearFitter, starts: Sequence[Start], generator: torch.Generator
 ) -> list[Fit]:
-    fits = {}
+    fits: dict[Start, Fit] = {}
     for group in by_width(starts, lambda start: start.problem.width):
         fits.update(zip(group, _Batch(fitter, group, generator).train(), strict=True))
     return [best_of([start.linear, fits[start]]) for start in starts]
@@ -78,9 +79,8 @@ class _Batch:
         s = start.linear.readout.position_weights
         if not start.movable:
             return s
-        return s.lerp(
-            torch.full_like(s, 1 / len(s)), 1.0 if start.linear.validation_r2 < FAINT else 0.02
-        )
+        doubt = (1 - start.linear.validation_r2.float() / FAINT).clamp(0.02, 1)
+        return s.lerp(torch.full_like(s, 1 / len(s)), doubt)
 
     def _unpack(self, flat: Tensor, rows: list[int]) -> list[Tensor]:
         """s, and the weights on raw activations."""

@@ -78,4 +78,6 @@ class Moments:
         return ((inner + inner.mT) @ s[:, :, None])[:, :, 0]
 
     def _square(self, packed: Tensor) -> Tensor:
-        return packed.index_select(-1, self._unpack).unflatten(-1, (self.mean.shape[1], -1))
+        return packed.index_select(-1, self._unpack).view(
+            *packed.shape[:-1], self.mean.shape[1], -1
+        )

@@ -35,9 +35,9 @@ def from_csv(path: Path) -> pd.DataFrame:
     def unquoted(text: str) -> str:
         return text[1:] if text.startswith("'") and _FORMULA.match(text[1:]) else text
 
-    types = dict.fromkeys([*TEXT_COLUMNS, "planted", "token"], str)
+    types: dict[str, Any] = dict.fromkeys([*TEXT_COLUMNS, "planted", "token"], str)
     types |= {"steps": "Int64", "read_layer": "Int64"}
-    exact = {"keep_default_na": False, "na_values": [""], "float_precision": "round_trip"}
+    exact = {"keep_default_na": False, "na_values": [""]}
     try:
         table = pd.read_csv(path, dtype=types, **exact)
     except ValueError as error:

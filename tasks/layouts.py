@@ -33,7 +33,7 @@ class Layout(StrEnum):
         point, is_label = divmod(position, self.stride)
         return f"{'y' if is_label else 'x'}{point + 1}"
 
-    def encode(
+    def tokens(
         self, x: Float[Tensor, "batch point dim"], y: Float[Tensor, "batch point"]
     ) -> Float[Tensor, "batch position width"]:
         y = y[..., None]

@@ -76,7 +76,7 @@ class Shift:
             # Column k of Q is the part of point k that is orthogonal to the points before it.
             q, r = torch.linalg.qr(x.mT)
             directions: Tensor = (q * r.diagonal(dim1=1, dim2=2).sign()[:, None]).mT
-            return directions * x.norm(dim=-1, keepdim=True)
+            return directions * x.square().sum(-1, keepdim=True).sqrt()
         return x
 
 

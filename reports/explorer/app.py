@@ -51,15 +51,15 @@ def build_app(workspace: Workspace) -> Dash:
     )
 
     @app.callback(
-        output={key: Output(*key.split(".")) for key in [*SYNCED, "shown.data"]},
-        inputs={"given": {key: Input(*key.split(".")) for key in [*SYNCED, *SIGNALS]}},
+        output={key: Output(*_parts(key)) for key in [*SYNCED, "shown.data"]},
+        inputs={"given": {key: Input(*_parts(key)) for key in [*SYNCED, *SIGNALS]}},
         state={"shown": Held("shown", "data")},
     )
     def respond(given: Props, shown: dict[str, Any]) -> Props:
         with workspace.lock, torch.no_grad():
             props = _respond(workspace, given, list(ctx.triggered_prop_ids), shown)
         for key in props.keys() - {*SYNCED, "shown.data"}:
-            component, name = key.split(".")
+            component, name = _parts(key)
             set_props(component, {name: props[key]})
         synced = {
             key: props[key] if props.get(key, given[key]) != given[key] else no_update
@@ -137,6 +137,11 @@ def _act(
     if source == "fit":
         workspace.start_fitting(state.name, selected(state))
     return {}
+
+
+def _parts(key: str) -> tuple[str, str]:
+    component, _, name = key.partition(".")
+    return component, name
 
 
 def _place(key: str) -> str:

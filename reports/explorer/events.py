@@ -62,7 +62,7 @@ def from_cells(state: State, events: list[dict[str, Any]]) -> Query:
 def from_click(state: State, selects: str, point: dict[str, Any]) -> Query:
     """`selects` names what the figure's x and y stand for."""
     changes, model = {}, state.model
-    for meaning, value in zip(selects.split(), (point.get("x"), point.get("y")), strict=False):
+    for meaning, value in zip(selects.split(), (point["x"], point["y"]), strict=False):
         if meaning == "token" and value in state.tokens:
             changes["token"] = str(state.tokens.index(value))
         elif meaning == "layer":

@@ -8,7 +8,7 @@ from dash import dcc, html
 from icl_lens.reports.explorer.state import VIEWS
 
 N_GRAPHS = 3
-GRAPH = {"displaylogo": False, "modeBarButtons": [["toImage", "resetScale2d"]]}
+GRAPH: Any = {"displaylogo": False, "modeBarButtons": [["toImage", "resetScale2d"]]}
 
 ACTIONS = {"ablate": "Ablate", "patch": "Patch from a second prompt", "write": "Write into a probe"}
 
@@ -46,7 +46,8 @@ def _typed(key: str, title: str, placeholder: str = "") -> html.Div:
 
 
 def _chosen(key: str, title: str, **options: Any) -> html.Div:
-    return _control(key, title, dcc.Dropdown(id=key, **({"clearable": False} | options)))
+    options.setdefault("clearable", False)
+    return _control(key, title, dcc.Dropdown(id=key, **options))
 
 
 def _prompt_panel() -> html.Aside:

@@ -77,7 +77,7 @@ def _controls(state: State, query: Query, workspace: Workspace) -> Props:
 
 
 def _table(state: State) -> Props:
-    cell = {"editable": True, "cellDataType": False, "sortable": False, "resizable": False}
+    cell: Props = {"editable": True, "cellDataType": False, "sortable": False, "resizable": False}
     cell |= {"flex": 1, "minWidth": 44, "type": "rightAligned"}
     cell["valueFormatter"] = {
         "function": "params.value == null ? '?' : d3.format('.2f')(params.value)"

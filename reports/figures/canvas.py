@@ -69,7 +69,8 @@ def band(
     """A line, with `low` to `high` as its band."""
     table = table.sort_values(x)
     xs, ys, low, high = (table[column].astype(float) for column in (x, y, "low", "high"))
-    ax.plot(xs, ys, color=colour, label=text(name), **({"marker": "o", "markersize": 2.5} | style))
+    style = {"marker": "o", "markersize": 2.5} | style
+    ax.plot(xs, ys, color=colour, label=text(name), **style)
     ax.fill_between(xs, low, high, color=colour, alpha=0.2, linewidth=0)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
@@ -93,9 +94,10 @@ def colour_bar(figure: Plot, axes: Any, title: str) -> None:
 
 
 def legend_below(figure: Plot, columns: int = 7) -> None:
-    entries = {}
+    entries: dict[str, Any] = {}
     for ax in figure.axes:
         handles, names = ax.get_legend_handles_labels()
         entries.update(zip(names, handles, strict=True))
     if entries:
-        figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
+        place: Any = "outside lower center"  # missing from matplotlib's stubs
+        figure.legend(entries.values(), entries.keys(), loc=place, ncols=columns)

@@ -11,7 +11,7 @@ from icl_lens.analyses.sites import SUBSPACE_RIDGE
 from icl_lens.errors import InputError
 from icl_lens.models.components import components
 from icl_lens.probes.targets import default_targets, target
-from icl_lens.reports.explorer.drawing import View, figure, highlight, line
+from icl_lens.reports.explorer.drawing import Json, View, figure, highlight, line
 from icl_lens.reports.explorer.prompt import prompt_of
 from icl_lens.reports.explorer.state import State
 from icl_lens.reports.explorer.views.predictions import along_the_prompt
@@ -56,7 +56,11 @@ def view(state: State, workspace: Workspace) -> View:
         depth.append(line("after", layers, after.by_layer, VERMILION))
     if change.aim:
         along.append(line(change.aim[0], ks, change.aim[1], GREEN, mode="markers"))
-    layout = {"shapes": [highlight(state.layer)], "hovermode": "x unified", "showlegend": True}
+    layout: Json = {
+        "shapes": [highlight(state.layer)],
+        "hovermode": "x unified",
+        "showlegend": True,
+    }
     answer = f"Answer to the query: {before.predictions[-1]:.4f}"
     return View(
         f"{change.says} One prompt is an illustration; the attribute command measures effects.",

@@ -14,7 +14,7 @@ from icl_lens.tasks.iterates import FAMILIES, stable_step_size
 from icl_lens.tasks.prompts import Prompts
 
 STEPS = {"gd": range(1, 17), "newton": range(17)}
-MARKS = {"mode": "markers", "marker": {"symbol": "circle-open", "size": 11, "color": INK}}
+MARKS: Json = {"mode": "markers", "marker": {"symbol": "circle-open", "size": 11, "color": INK}}
 
 
 def along_the_prompt(title: str, state: State, prompt: Prompts, lines: list[Json]) -> Json:
@@ -22,7 +22,7 @@ def along_the_prompt(title: str, state: State, prompt: Prompts, lines: list[Json
     shown = line("label shown", ks[:-1], prompt.y[0, :-1], mode="markers")
     shown["marker"] = {"symbol": "x-thin-open", "size": 7, "color": INK}
     traces = [*lines, line("truth", ks, prompt.clean[0], **MARKS), shown]
-    layout = {"shapes": [highlight(state.token_k)], "hovermode": "x unified"}
+    layout: Json = {"shapes": [highlight(state.token_k)], "hovermode": "x unified"}
     return figure(title, traces, "examples seen, k", "y", selects="k", **layout)
 
 
@@ -49,7 +49,7 @@ def view(state: State, workspace: Workspace) -> View:
     depth.append(line(names[0], [0, max(16, model.n_layers)], level, mode="lines"))
     depth[-1]["line"]["dash"] = "dash"
     title = f"The answer after {k} examples, layer by layer"
-    layout = {"shapes": [highlight(state.layer)], "hovermode": "x unified"}
+    layout: Json = {"shapes": [highlight(state.layer)], "hovermode": "x unified"}
     return View(
         "Above, each point is predicted from the examples before it. Below, the model's own "
         f"read-out is applied to each layer. Click either to select a token or a layer.{caveat}",

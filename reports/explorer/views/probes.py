@@ -76,15 +76,15 @@ def _map(state: State, shown: dict[tuple[int, int], Cell]) -> Json:
     words = [["not fitted"] * len(layers) for _ in ks]
     for (layer, k), cell in shown.items():
         r2[k - 1, layer], words[k - 1][layer] = cell.scores["r2"], _scores(cell)
-    hover = {"text": words, "hovertemplate": "layer %{x}, k = %{y}: %{text}<extra></extra>"}
-    blank = {
+    hover: Json = {"text": words, "hovertemplate": "layer %{x}, k = %{y}: %{text}<extra></extra>"}
+    blank: Json = {
         "colorscale": [[0, "#f3f3f3"], [1, "#f3f3f3"]],
         "showscale": False,
         "xgap": 1,
         "ygap": 1,
     }
     found = [place for place, cell in shown.items() if cell.scores["found"]]
-    dots = {"type": "scatter", "mode": "markers", "hoverinfo": "skip"}
+    dots: Json = {"type": "scatter", "mode": "markers", "hoverinfo": "skip"}
     dots |= {"x": [layer for layer, _ in found], "y": [k for _, k in found]}
     dots["marker"] = {"color": "white", "size": 6, "line": {"color": INK, "width": 1}}
     traces = [
@@ -92,7 +92,7 @@ def _map(state: State, shown: dict[tuple[int, int], Cell]) -> Json:
         heat(r2, layers, ks, zmin=0, zmax=1, xgap=1, ygap=1, hoverongaps=False, **hover),
         dots,
     ]
-    layout = {"shapes": [outline(state.layer, selected(state)[-1])], "showlegend": False}
+    layout: Json = {"shapes": [outline(state.layer, selected(state)[-1])], "showlegend": False}
     layout["xaxis"] = {"showgrid": False, "dtick": 1, "range": [-0.5, len(layers) - 0.5]}
     layout["yaxis"] = {"showgrid": False, "range": [0.5, len(ks) + 0.5]}
     title = f"{safe(state.target)}, {safe(state.head)} head"

@@ -13,7 +13,7 @@ from icl_lens.reports.result import Result, load_result
 def explore(
     model: Source,
     *,
-    also: Iterable[Source] = (),
+    also: Source | Iterable[Source] = (),
     results: Result | str | Path | Iterable[Result | str | Path] = (),
     port: int = 0,
     device: str | None = None,
@@ -23,8 +23,9 @@ def explore(
     A notebook shows what this returns inline. In a script, print its `.url` and call `.wait()`.
     `also` adds models to switch to, and `results` are results, or their folders, with probes.
     """
-    others = [also] if isinstance(also, str | Path) else list(also)
-    workspace = Workspace([load(source, device=device) for source in (model, *others)])
+    workspace = Workspace(
+        [load(source, device=device) for source in (model, *(listed(also) or []))]
+    )
     for result in listed(results) or []:
         workspace.add_result(result if isinstance(result, Result) else load_result(result))
     return Explorer(workspace, port)

@@ -1,8 +1,10 @@
 """A sweep's two kinds of job. Each knows whether its folder already holds its result."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -73,10 +75,10 @@ class Analysing:
         (self.folder / "done").unlink(missing_ok=True)
         key, model = self.key(), self._model()
         grid, analysis = self.sweep.grid, self.sweep.analysis
-        probing = {"targets": grid.targets or None, "k": grid.k or None}
+        probing: dict[str, Any] = {"targets": grid.targets or None, "k": grid.k or None}
         probing |= {"n_prompts": analysis.n_prompts, "max_memory": analysis.max_memory}
         heads, to = {"heads": analysis.heads or None}, {"to": analysis.to or None}
-        calls = {
+        calls: dict[str, tuple[Callable[..., object], dict[str, Any]]] = {
             "compare": (compare, to),
             "probe": (probe, probing | heads),
             "attribute": (attribute, probing),

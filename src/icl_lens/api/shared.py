@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from icl_lens.errors import InputError
 from icl_lens.journal import Journal
@@ -14,17 +14,15 @@ from icl_lens.probes.subjects import Subject
 from icl_lens.reports.folder import RUN, read_run, run_record
 from icl_lens.reports.result import Result
 
-T = TypeVar("T")
-
 Folder = str | Path | None
 
 
-def listed(values: T | Iterable[T] | None) -> list[T] | None:
+def listed(values: Any) -> list[Any] | None:
     """One value stands for a list of one."""
     if values is None:
         return None
     is_many = isinstance(values, Iterable) and not isinstance(values, str)
-    return list(values) if is_many else [values]  # type: ignore[arg-type, list-item]
+    return list(values) if is_many else [values]
 
 
 def check_positive(**values: float | None) -> None:

@@ -1,0 +1,197 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import icl_lens
+from icl_lens import InputError
+from icl_lens.analyses import evidence, sites, swaps, validation
+from icl_lens.analyses.alignment import own_read_out
+from icl_lens.analyses.claims import layers_reaching
+from icl_lens.analyses.matching import Matcher
+from icl_lens.analyses.transfer import bounded, transfer
+from icl_lens.models.wired import ETA, WIRED
+from icl_lens.tasks.iterates import gd
+from icl_lens.tasks.prompts import stream
+
+
+def numpy_gd(x, y, steps):
+    w = np.zeros(4)
+    for _ in range(steps):
+        w = w + ETA * x.T @ (y - x @ w)
+    return w
+
+
+def numpy_newton(x, y, steps):
+    m = ETA * np.eye(4)
+    for _ in range(steps):
+        m = 2 * m - m @ x.T @ x @ m
+    return m @ x.T @ y
+
+
+@pytest.mark.parametrize("rotation", [0, 1])
+@pytest.mark.parametrize(
+    ("name", "oracle", "steps_by_layer"),
+    [
+        ("wired-gd", numpy_gd, {t + 1: t for t in range(9)}),
+        ("wired-newton", numpy_newton, {t + 3: t for t in range(6)}),
+        ("wired-decoy", numpy_gd, {9: 0, 10: 1}),
+    ],
+)
+def test_wired_models_match_numpy(name, oracle, steps_by_layer, rotation):
+    model = WIRED[name](rotation).requires_grad_(False)
+    prompts = icl_lens.sample(model, 1)
+    _, cache = model.run_with_cache(prompts.x, prompts.y)
+    x, y = prompts.x[0].double().numpy(), prompts.y[0].double().numpy()
+    for layer, steps in steps_by_layer.items():
+        expected = [x[k] @ oracle(x[:k], y[:k], steps) for k in range(13)]
+        np.testing.assert_allclose(
+            model.read_out(cache["resid_post", layer - 1])[0, ::2], expected, atol=1e-9
+        )
+    assert model.unembed.weight.abs().max() < 0.9  # the slot lies on no axis
+
+
+def test_validate_marks_every_planted_claim_correct(cli):
+    ran = cli("validate")
+    table = pd.read_csv("out/validate/validation.csv")
+    assert ran.code == 0, ran.out
+    assert list(table) == ["model", "claim", "seed", "planted", "found", "correct"]
+    assert (
+        table["claim"].nunique() >= 20 and table["seed"].nunique() == 3 and table["correct"].all()
+    )
+
+
+def encoder(resid, values):
+    return (resid.double() - resid.double().mean(0)).T @ values.double()
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "function", "broken", "claim"),
+    [
+        ("wired-decoy", sites, "decoder", encoder, "first layer where w_ols is used"),
+        ("wired-gd", swaps, "transfer", lambda a, b, p: transfer(b, a, p), "w_ols at layer 8"),
+    ],
+    ids=["encoder directions", "answers confused"],
+)
+def test_a_broken_analysis_fails_validate(cli, monkeypatch, name, module, function, broken, claim):
+    monkeypatch.setattr(validation, "CLAIMS", {name: validation.CLAIMS[name]})
+    monkeypatch.setattr("icl_lens.api.analyses.N_ROTATIONS", 1)
+    monkeypatch.setattr(module, function, broken)
+    ran = cli("validate")
+    assert ran.code == 1 and claim in ran.out
+
+
+@pytest.fixture(scope="module")
+def result(bottleneck):
+    return icl_lens.attribute(bottleneck, k=12, n_prompts=3000)
+
+
+def test_the_bottleneck_finds_xty_before_it_uses_w(result):
+    found, used = (
+        layers_reaching(result.table, t, 12, v) for t, v in [("xty", "pooled"), ("w_ols", "used")]
+    )
+    assert found[0] < used[0] and 8 not in used
+    assert any("uses w_OLS" in finding for finding in result.findings)
+
+
+def test_tables_follow_the_contract(result):
+    for name, columns in {
+        "verdicts": "target k layer token verdict",
+        "alignment": "layer algorithm steps low high distance",
+        "interventions": "kind target site layer k token effect low high random_effect",
+    }.items():
+        assert list(result.tables[name])[: len(columns.split()) + 1] == ["model", *columns.split()]
+    alignment = result.tables["alignment"]
+    assert not alignment.duplicated(["layer", "algorithm"]).any()
+    assert alignment.query("layer == 0")["steps"].isna().all()
+
+
+def test_interventions_have_their_known_values(result):
+    by_kind = dict(list(result.tables["interventions"].groupby("kind")))
+    assert by_kind["direct"]["effect"].sum() == pytest.approx(1, abs=1e-4)
+    patch = by_kind["patch"].set_index(["layer", "token"])["effect"]
+    assert (
+        patch[8, "x13"] == pytest.approx(1)
+        and abs(patch[8, "y12"]) < 1e-4
+        and abs(patch[0, "x5"]) < 1e-4
+    )
+    assert by_kind["swap"]["random_effect"].abs().max() < 0.1
+    erasure = by_kind["erasure"].set_index(["target", "layer", "token"]).loc["w_ols", 5, "y12"]
+    assert erasure["low"] > 3 * erasure["random_high"]
+    assert by_kind["ablation"]["site"].nunique() == 8 * 5
+
+
+def test_the_last_layers_own_read_out_is_the_output(bottleneck):
+    prompts = icl_lens.sample(bottleneck, 20, k=5)
+    answers = own_read_out(bottleneck, prompts)
+    assert torch.allclose(answers[-1], bottleneck.predict(prompts.x, prompts.y)[:, -1], atol=1e-4)
+    assert not torch.allclose(answers[2], answers[-1], atol=0.1)
+
+
+def test_transfer_is_zero_for_mere_destruction():
+    clean, wanted, other = torch.randn(3, 2000, generator=stream(0))
+    overflowed = bounded(clean.where(other < 2.5, torch.nan), clean)
+    patched = torch.stack([wanted, 0.7 * clean + 0.3 * wanted, 0 * clean, other, clean, overflowed])
+    effects = [row["effect"] for row in transfer(clean, wanted, patched)]
+    assert effects == pytest.approx([1, 0.3, 0, 0, 0, 0], abs=0.05)
+    assert np.isnan(transfer(clean, clean, patched)[0]["effect"])
+
+
+def test_matching_ignores_scale_and_gives_noise_no_step(bottleneck):
+    prompts = icl_lens.sample(bottleneck, 1000)
+    matcher = Matcher(prompts, [12], ETA, 500, as_weights=False)
+    fifth = (gd(prompts.x[:, :12], prompts.y[:, :12], ETA, [5])[0] * prompts.x[:, 12]).sum(-1)
+    best = matcher((3 * fifth + 7)[:, None, None]).best[0]
+    assert (best["algorithm"], best["steps"], best["low"], best["high"]) == ("gd", 5, 5, 5)
+    for nothing in (torch.randn(1000, generator=stream(0)), torch.ones(1000)):
+        assert all(row["steps"] is None for row in matcher(nothing[:, None, None]).best)
+
+
+def scores(n_layers, r2, half_width):
+    rows = [
+        {
+            "target": "t",
+            "k": 1,
+            "layer": layer,
+            "head": "linear",
+            "control": control,
+            "token": "y1",
+            "model": "m",
+        }
+        | {"r2": value, "low": value - half_width, "high": value + half_width}
+        for layer in range(n_layers)
+        for control, value in {
+            "none": r2 * (layer == 1),
+            "single_position": 0,
+            "untrained": 0.2,
+        }.items()
+    ]
+    table = pd.DataFrame(rows)
+    return {
+        "probes": table,
+        "one_example": table.query("layer == 0 and control == 'none'").drop(columns="layer"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("n_layers", "r2", "half_width", "found"),
+    [(2, 0.4, 0.06, True), (500, 0.4, 0.06, False), (2, 0.24, 0.001, False), (2, 0.4, 0.1, False)],
+    ids=["clear", "many comparisons", "within the margin", "within the interval"],
+)
+def test_a_cell_must_clear_margin_and_corrected_interval(n_layers, r2, half_width, found):
+    assert evidence.decodable(scores(n_layers, r2, half_width))["found"].sum() == found
+
+
+def test_an_untrained_model_gets_no_verdict_and_no_step(small):
+    result = icl_lens.attribute(small().untrained(0), k=6, n_prompts=1000)
+    assert set(result.table["verdict"]) == {"not_found"}
+    assert result.tables["alignment"]["steps"].isna().all()
+
+
+def test_bad_input_gives_a_cause_and_no_verdict(small):
+    with pytest.raises(InputError, match=r"step size 0\.5 diverges"):
+        icl_lens.attribute(small(), step_size=0.5)
+    model = small()
+    model.unembed.bias.fill_(torch.nan)
+    with pytest.raises(InputError, match="small returned NaN"):
+        icl_lens.attribute(model, k=2, n_prompts=100)

@@ -1,0 +1,173 @@
+"""The explorer in a real browser, started as a user would start it."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import icl_lens
+
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+]
+expect.set_options(timeout=40_000)
+
+
+@pytest.fixture(scope="module")
+def url(need, command):
+    need("chromium")
+    with subprocess.Popen(
+        [command, "explore", "linear-d8", "--port", "0"], stdout=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            yield re.search(r"http://127\.0\.0\.1:\d+/", server.stdout.readline())[0]
+        finally:
+            server.kill()
+
+
+@pytest.fixture(scope="module")
+def browser(url):
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+
+
+@pytest.fixture
+def visit(browser, url):
+    """Opens tabs, and fails the test on a console error or a request to anywhere else."""
+    context, problems = browser.new_context(viewport={"width": 1366, "height": 800}), []
+    context.on(
+        "request", lambda r: r.url.startswith((url, "data:", "blob:")) or problems.append(r.url)
+    )
+    context.on("console", lambda message: message.type != "error" or problems.append(message.text))
+    context.on("weberror", lambda error: problems.append(error.error))
+
+    def open_tab(address=""):
+        page = context.new_page()
+        page.goto(address if address.startswith("http") else url + address)
+        expect(page.locator("#graph-0 .main-svg").first).to_be_visible()
+        return page
+
+    yield open_tab
+    context.close()
+    assert not problems
+
+
+@pytest.fixture(scope="module")
+def model():
+    return icl_lens.load("linear-d8")
+
+
+def expect_answer(page, value):
+    """To the four decimals shown, give or take rounding."""
+    near = {f"{float(value) + step:.4f}" for step in (-1e-4, 0, 1e-4)}
+    expect(page.locator("#headline")).to_have_text(
+        re.compile(f" ({'|'.join(map(re.escape, near))})$")
+    )
+
+
+def cell(page, row, column):
+    return page.locator(f'#table [row-index="{row}"] [col-id="{column}"]')
+
+
+def type_into(page, row, column, text):
+    cell(page, row, column).click()
+    cell(page, row, column).locator("input").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_an_edit_gives_the_apis_answer_in_that_tab_only(visit, model):
+    prompt = icl_lens.sample(model)
+    x, y = prompt.x, prompt.y.clone()
+    page = visit()
+    expect_answer(page, model.predict(x, y)[0, -1])
+    type_into(page, 2, "y", "7,5")
+    y[0, 2] = 7.5
+    expect_answer(page, model.predict(x, y)[0, -1])
+    expect_answer(visit(page.url), model.predict(x, y)[0, -1])
+    expect_answer(visit(), model.predict(x, prompt.y)[0, -1])
+
+    page.bring_to_front()
+    type_into(page, 2, "y", "seven")
+    expect(page.locator("#table-message")).to_contain_text("Row 3, y: expected a finite number")
+    expect(cell(page, 2, "y")).to_have_text("7.50")
+    page.locator("#k").fill("lots")
+    page.keyboard.press("Enter")
+    expect(page.locator("#k-message")).to_contain_text("from 1 to 16")
+    expect(page.locator("#k")).to_have_value("16")
+    expect_answer(page, model.predict(x, y)[0, -1])
+    page.locator("#undo").click()
+    expect_answer(page, model.predict(x, prompt.y)[0, -1])
+    page.go_back()
+    expect_answer(page, model.predict(x, y)[0, -1])
+
+
+def test_ablate_and_reset(visit):
+    page = visit("?view=interventions")
+    before = page.locator("#headline").inner_text()
+    page.locator("#ablate").click()
+    page.get_by_text("L0MLP", exact=True).click()
+    page.keyboard.press("Escape")
+    expect(page.locator("#headline")).to_contain_text(f"{before} → ")
+    assert not page.locator("#headline").inner_text().endswith(before.split()[-1])
+    expect(visit("?view=interventions").locator("#headline")).to_have_text(before)
+    page.bring_to_front()
+    page.locator("#reset").click()
+    expect(page.locator("#headline")).to_have_text(before)
+
+
+def test_upload_and_download(visit, model, examples, tmp_path):
+    page = visit()
+    text = (examples / "prompts.csv").read_text().replace("few", "<img src=x>")
+    answers = icl_lens.predict(model, examples / "prompts.csv").table["prediction"]
+
+    def upload(content):
+        page.locator("#upload input").set_input_files(
+            {"name": "<b>.csv", "mimeType": "text/csv", "buffer": content}
+        )
+
+    upload(text.encode())
+    expect_answer(page, answers[0])
+    expect(page.locator("#query")).to_contain_text("<img src=x>, row 5")
+    page.locator("#query").click()
+    page.get_by_text("many, row 15").click()
+    expect_answer(page, answers[3])
+    for content, message in [
+        (b"x1,y\n1,2\n", "<b>.csv, line 1"),
+        (b"\xff\xfe", "UTF-8"),
+        (b"1" * 3_000_000, "larger than"),
+    ]:
+        upload(content)
+        expect(page.locator("#upload-message")).to_contain_text(message)
+        expect_answer(page, answers[3])
+    with page.expect_download() as download:
+        page.locator("#download-button").click()
+    download.value.save_as(tmp_path / "prompt.csv")
+    assert icl_lens.predict(model, tmp_path / "prompt.csv").table[
+        "prediction"
+    ].item() == pytest.approx(answers[3], abs=1e-4)
+
+
+def test_views_are_linked_and_a_probe_is_fitted_on_demand(visit):
+    page = visit("?model=bottleneck-d4&view=activations&layer=99&k=4")
+    expect(page.locator("#layer-message")).to_contain_text("from 0 to 8")
+    plot = page.locator("#graph-0 .nsewdrag").bounding_box()
+    page.mouse.click(
+        plot["x"] + plot["width"] * 7.5 / 9, plot["y"] + plot["height"] * (1 - 5.5 / 9), delay=100
+    )
+    expect(page.locator("#token")).to_contain_text("y4")
+    page.get_by_text("Attention", exact=True).click()
+    expect(page.locator("#graph-0")).to_contain_text("which writes layer 5")
+    expect(page.locator("#graph-1")).to_contain_text("What y4 attends to")
+    page.get_by_text("Probes", exact=True).click()
+    page.locator("#fit").click()
+    expect(page.locator("#headline")).to_contain_text("Layer 5, k = 4: R² = ")
+    expect(page.locator("#graph-2")).to_contain_text("decoded")
+    page.locator("#model").click()
+    page.get_by_text("wired-gd", exact=True).click()
+    expect(page.locator("#headline")).to_contain_text("no probe yet")

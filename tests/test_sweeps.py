@@ -1,0 +1,190 @@
+import os
+import subprocess
+from functools import partial
+
+import pandas as pd
+import pytest
+
+import icl_lens
+from icl_lens import InputError
+from icl_lens.analyses.executors import Guarded, run_locally
+from icl_lens.analyses.grid import Resources
+from icl_lens.analyses.replication import replication
+from icl_lens.api import sweeps
+
+GRID = """
+[grid]
+recipes = ["tiny.toml"]
+seeds = [0, 1]
+checkpoints = [10]
+targets = ["xty", "mine.py:mean_label"]
+k = [3]
+[analysis]
+run = ["compare", "attribute"]
+to = ["ols", "zero"]
+n_prompts = 100
+"""
+MINE = "def mean_label(x, y):\n    return y.mean(1)\n"
+
+
+@pytest.fixture
+def grid(recipe, tmp_path):
+    (tmp_path / "mine.py").write_text(MINE)
+    (tmp_path / "grid.toml").write_text(GRID)
+    return tmp_path / "grid.toml"
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Runs the jobs in this process, which is quicker, and notes their names."""
+    names = []
+
+    def run_here(jobs, resources):
+        for name, job in jobs.items():
+            names.append(name)
+            yield name, Guarded(job, 1)()
+
+    monkeypatch.setattr(sweeps, "run_locally", run_here)
+    return names
+
+
+def test_a_sweep_trains_analyses_and_then_redoes_only_what_changed(cli, grid, started, tmp_path):
+    dry = cli("sweep", grid, "--dry-run")
+    assert dry.out.count("to do") == 6 and not (tmp_path / "out").exists()
+    assert cli("sweep", grid).code == 0 and len(started) == 6
+    result = icl_lens.load_result("out/grid")
+    assert result.table[["seed", "step", "final"]].values.tolist() == [
+        [0, 10, False],
+        [0, 40, True],
+        [1, 10, False],
+        [1, 40, True],
+    ]
+    assert set(result.tables["probes"]["model"]) == set(result.table["model"])
+    assert set(result.tables["replication"]["n_seeds"]) == {2}
+    assert result.figures == ["spread", "replication", "emergence", "nearest"]
+    assert len(set(result.run["weights_sha256"].values())) == 4
+
+    before = (tmp_path / "out/grid/probes.csv").read_text()
+    started.clear()
+    assert cli("sweep", grid).code == 0 and not started
+    assert (tmp_path / "out/grid/probes.csv").read_text() == before
+    (tmp_path / "mine.py").write_text(MINE.replace("mean(1)", "sum(1)"))
+    assert [line[:5] for line in cli("sweep", grid, "--dry-run").out.splitlines()] == [
+        "done "
+    ] * 2 + ["to do"] * 4
+    (tmp_path / "tiny.toml").write_text((tmp_path / "tiny.toml").read_text() + "muon_lr = 0.02\n")
+    assert cli("sweep", grid, "--dry-run").out.count("to do") == 6
+
+
+def test_a_failed_job_is_named_and_retried_alone(cli, started, tmp_path):
+    (tmp_path / "mine.py").write_text("def make():\n    raise ValueError('not yet')\n")
+    (tmp_path / "grid.toml").write_text(
+        '[grid]\nmodels = ["wired-gd", "mine.py:make"]\n[analysis]\nrun = "compare"\nto = "zero"'
+    )
+    ran = cli("sweep", "grid.toml")
+    assert ran.code == 1 and "mine.py:make failed: 'make' raised ValueError: not yet" in ran.err
+    assert set(pd.read_csv("out/grid/behaviour.csv")["model"]) == {"wired-gd"}
+    (tmp_path / "mine.py").write_text(
+        "import icl_lens\ndef make():\n    return icl_lens.load('wired-gd')\n"
+    )
+    started.clear()
+    assert cli("sweep", "grid.toml").code == 0 and started == ["mine.py:make"]
+
+
+def test_a_worker_that_dies_takes_only_its_own_job():
+    jobs = {"dies": partial(os._exit, 1), "raises": partial(int, "x"), "works": os.getpid}
+    outcomes = dict(run_locally(jobs, Resources(workers=1)))
+    assert (
+        "died" in outcomes["dies"]
+        and "ValueError" in outcomes["raises"]
+        and outcomes["works"] is None
+    )
+
+
+def test_a_verdict_replicates_only_if_every_seed_gives_it():
+    rows = [
+        (f"m{seed}", "xty", 4, layer, verdict)
+        for layer, verdicts in enumerate(["used used", "used pooled"])
+        for seed, verdict in enumerate(verdicts.split())
+    ]
+    verdicts = pd.DataFrame(rows, columns=["model", "target", "k", "layer", "verdict"])
+    table = replication(verdicts, pd.DataFrame({"model": ["m0", "m1"], "variant": "m"}))
+    assert table[["verdict", "agreeing", "replicates"]].values.tolist() == [
+        ["used", 2, True],
+        ["pooled", 1, False],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("seeds", "seed", r"unknown key 'grid\.seed'.*Did you mean 'seeds'"),
+        ("n_prompts", "nprompts", "Did you mean 'n_prompts'"),
+        ("[0, 1]", str(list(range(600))), "1,200 models, and the limit is 1,000"),
+        ("[0, 1]", "[0, 0]", "repeated"),
+        ("[10]", "[50]", "50 is outside steps 0 to 40"),
+        ("k = [3]", "k = [9]", "from 1 to 4"),
+        ("k = [3]", "widths = [15]", "must divide"),
+        ('"xty"', '"xyt"', "Did you mean 'xty'"),
+        ('"compare"', '"compere"', "analysis.run.*'compare'"),
+    ],
+)
+def test_bad_files_are_refused_before_anything_starts(grid, tmp_path, old, new, message):
+    grid.write_text(GRID.replace(old, new))
+    with pytest.raises(InputError, match=message):
+        icl_lens.sweep(grid, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("name", "n_jobs"), [("seeds", 6), ("training-time", 10), ("depth", 8)])
+def test_the_examples_are_valid(cli, examples, name, n_jobs):
+    assert (
+        cli("sweep", examples / "sweeps" / f"{name}.toml", "--dry-run").out.count("to do") == n_jobs
+    )
+
+
+# Requeues the first training job once it has saved a checkpoint, as pre-emption does.
+PREEMPT = """
+"$0" sweep grid.toml --on slurm -o slurm &
+until ls slurm/models/tiny-seed0-*/loss.csv >/dev/null 2>&1; do kill -0 $! || exit 1; sleep 0.05; done
+job=$(squeue --noheader --array --format %i | sort | head -n 1)
+scontrol requeue "$job"
+cat slurm/models/tiny-seed0-*/loss.csv > before.csv
+until scontrol update JobId="$job" StartTime=now 2>/dev/null; do sleep 0.5; done
+until scontrol show job "$job" | grep -q 'JobState=RUNNING'; do kill -0 $! || exit 1; sleep 0.2; done
+scontrol show job "$job" > job.txt
+wait $!
+"""
+
+
+def test_slurm_gives_the_local_tables_despite_preemption(need, command, examples, grid, tmp_path):
+    need("sbatch", "slurmctld", "slurmd", "munged", "ip", root=True)
+    settings = GRID.replace("checkpoints = [10]", "steps = 800").replace(
+        '"compare", "attribute"', '"probe"'
+    )
+    grid.write_text(
+        settings
+        + 'heads = "linear"\n[slurm]\npartition = "test"\ntime = 7\nmemory = 2\nuse_srun = false\n'
+    )
+    with_slurm = examples.parent / ".ci" / "with-slurm"
+    subprocess.run(
+        [with_slurm, "bash", "-ec", PREEMPT, command], cwd=tmp_path, check=True, timeout=400
+    )
+    job = (tmp_path / "job.txt").read_text()
+    assert all(
+        part in job for part in ("Restarts=1", "Partition=test", "TimeLimit=00:07:00", "mem=2G")
+    )
+    before, after = (
+        pd.read_csv(path)
+        for path in (tmp_path / "before.csv", *tmp_path.glob("slurm/models/tiny-seed0-*/loss.csv"))
+    )
+    assert len(before) < len(after) and before.equals(
+        after[: len(before)]
+    )  # the same seconds: it resumed
+
+    icl_lens.sweep(grid, out=tmp_path / "local")
+    local, slurm = (
+        {p.name: p.read_text() for p in (tmp_path / name).glob("*.csv")}
+        for name in ("local", "slurm")
+    )
+    assert local == slurm and "probes.csv" in local
