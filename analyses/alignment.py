@@ -59,7 +59,7 @@ def align(
 
 
 def own_read_out(model: Model, prompts: Prompts) -> Tensor:
-    """[layer, batch]: the last answer, if each layer's query token went straight to the read-out."""
+    """[layer, batch]: the last answer, with each layer's query token sent to the read-out."""
     query = model.layout.query(prompts.x.shape[1] - 1)
     answers = []
     for rows in chunks(len(prompts), query + 1):

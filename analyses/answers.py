@@ -78,8 +78,8 @@ def scale_warnings(model: Model, prompts: Sequence[FilePrompt]) -> list[str]:
             low, typical, high = limits[name][min(len(rows), model.n_points) - 1]
             if not low / 1.2 <= size <= high * 1.2:
                 warnings.append(
-                    f"In prompt '{prompt.name}', the scale of {name} is {size:.3g}, and {model.name} "
-                    f"was trained on about {typical:.3g}. Its answers may be poor."
+                    f"In prompt '{prompt.name}', the scale of {name} is {size:.3g}, and "
+                    f"{model.name} was trained on about {typical:.3g}. Expect poor answers."
                 )
     if len(warnings) > MOST_WARNINGS:
         warnings[MOST_WARNINGS:] = [f"There are {len(warnings) - MOST_WARNINGS} more such scales."]

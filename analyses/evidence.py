@@ -21,7 +21,7 @@ Tables = Mapping[str, pd.DataFrame]
 
 
 def threshold(n_tests: int) -> float:
-    """Standard errors to clear so that all `n_tests` together err with chance ALPHA (Bonferroni)."""
+    """Standard errors to clear for `n_tests` to err together with chance ALPHA (Bonferroni)."""
     return NormalDist().inv_cdf(1 - ALPHA / max(1, n_tests))
 
 
@@ -36,7 +36,7 @@ def clears(gap: Any, error: Any, margin: float, z: float) -> Any:
 
 
 def floors(probes: pd.DataFrame, head: str) -> pd.DataFrame:
-    """For each cell, one row for each floor that was measured: `untrained`, `from_xty`, `layer 0`."""
+    """One row for each cell and measured floor: `untrained`, `from_xty`, `layer 0`."""
     own = probes[probes["head"] == head]
     real = own[own["control"] == "none"]
     embedding = real[real["layer"] == 0].drop(columns="layer").assign(control="layer 0")

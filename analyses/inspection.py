@@ -63,7 +63,7 @@ def many_streams(model: Model, layer: int) -> Float[Tensor, "batch position d_mo
 def principal_plane(
     resid: Float[Tensor, "batch d_model"], own: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`resid` and one more vector on resid's first two principal axes, and their variance shares."""
+    """`resid` and one more vector on its first two principal axes, and their variance shares."""
     mean = resid.mean(0)
     _, sizes, axes = torch.linalg.svd(resid - mean, full_matrices=False)
     shares = sizes.square() / sizes.square().sum().clamp(min=1e-30)

@@ -1,4 +1,4 @@
-"""Across the models of a sweep: which verdicts replicate, when quantities appear, what is nearest."""
+"""Across a sweep's models: which verdicts replicate, when quantities appear, what is nearest."""
 
 from collections.abc import Mapping
 

@@ -23,7 +23,7 @@ Variant = tuple[str, str | int]
 def swap_and_erase(
     model: Model, fitted: Fitted, targets: Sequence[str], positions: Positions, k: int, seed: int
 ) -> Piece:
-    """At one token and layer at a time. Swaps score the transfer T, and erasures the added error."""
+    """One token and layer at a time. Swaps score the transfer T, and erasures the added error."""
     generator = stream(seed, "swap", k)
     pairs = Pairs.draw(model, N_PAIRS, k, generator, same_query=False)
     shape = (N_RANDOM_SUBSPACES, model.d_model, model.d_model)

@@ -49,7 +49,8 @@ def run_training(recipe: Recipe, name: str, folder: Path, device: torch.device) 
                         f"good checkpoint, from step {saved}. Lower muon_lr or adam_lr."
                     )
                 log.append(row)
-                note = f"loss {row['loss']:.4f} ({row['reference'].upper()} {row['reference_loss']:.4f})"
+                note = f"loss {row['loss']:.4f}"
+                note += f" ({row['reference'].upper()} {row['reference_loss']:.4f})"
             if save:
                 _save(trainer, log, folder)
                 saved = step
@@ -131,7 +132,7 @@ def _resume(trainer: Trainer, folder: Path) -> Log:
 
 
 def check_fits(recipe: Recipe) -> None:
-    """Counts the weights, gradients and optimiser, and the activations kept for the backward pass."""
+    """Counts weights, gradients, optimiser, and the activations kept for the backward pass."""
     arch = recipe.model
     length = arch.n_points * arch.layout.stride
     per_token = 12 * arch.d_model + 2 * arch.d_mlp + 3 * arch.n_heads * length

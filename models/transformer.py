@@ -175,7 +175,7 @@ class Transformer(Model):
     def accumulated_bias(
         self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True
     ) -> Float[Tensor, " d_model"]:
-        """The output biases added before block `layer`, or before its MLP: for `ActivationCache`."""
+        """The output biases before block `layer`, or before its MLP: for `ActivationCache`."""
         names = [f"blocks.{block}.attn.out.bias" for block in range(layer + mlp_input)]
         names += [f"blocks.{block}.mlp.out.bias" for block in range(layer * include_mlp_biases)]
         return sum(map(self.get_parameter, names), start=torch.zeros_like(self.embed.bias))

@@ -160,7 +160,7 @@ def _check_variance(values: Tensor, name: str, k: int) -> None:
     share = squares.topk(max(1, len(squares) // 1000)).values.sum() / squares.sum()
     if share > 0.5:
         raise InputError(
-            f"At k = {k}, a thousandth of the prompts hold {share:.0%} of the variance of '{name}', "
+            f"At k = {k}, 0.1% of the prompts hold {share:.0%} of the variance of '{name}', "
             "so R² would measure only those. Choose other values of k, or a regularised target."
         )
 

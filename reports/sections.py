@@ -154,8 +154,9 @@ def _across_models(tables: Tables) -> list[Chart]:
     models, charts = tables["models"], []
     if "decodable" in tables and models["final"].any():
         caption = (
-            "The probe (linear, if it was fitted) at the largest k, after training. Each thin line is one model, and "
-            "the band spans the seeds. Dashed: the highest floor, averaged over them."
+            "The probe (linear, if it was fitted) at the largest k, after training. Each thin "
+            "line is one model, and the band spans the seeds. "
+            "Dashed: the highest floor, averaged over them."
         )
         charts.append(Chart("spread", caption, partial(sweeps.spread, tables)))
     if "replication" in tables:

@@ -33,7 +33,17 @@ def result():
 
 def test_a_known_algorithm_is_identified(result):
     table = result.table
-    assert list(table)[:9] == "model metric predictor reference shift k value low high".split()
+    assert list(table)[:9] == [
+        "model",
+        "metric",
+        "predictor",
+        "reference",
+        "shift",
+        "k",
+        "value",
+        "low",
+        "high",
+    ]
     distances = table[table["metric"] != "mse"].groupby("reference")["value"]
     assert distances.max()["ridge:1"] < 1e-9 and distances.min()["ols"] > 0.01
     assert table["fit_r2"].dropna().min() == pytest.approx(1)

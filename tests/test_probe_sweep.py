@@ -27,8 +27,28 @@ def result(bottleneck, folder):
 
 def test_tables_follow_the_contract(result):
     table, positions = result.table, result.tables["positions"]
-    assert list(table)[:10] == "model target head control layer k r2 low high mse".split()
-    assert list(positions) == "model target head layer k position token weight".split()
+    assert list(table)[:10] == [
+        "model",
+        "target",
+        "head",
+        "control",
+        "layer",
+        "k",
+        "r2",
+        "low",
+        "high",
+        "mse",
+    ]
+    assert list(positions) == [
+        "model",
+        "target",
+        "head",
+        "layer",
+        "k",
+        "position",
+        "token",
+        "weight",
+    ]
     controls = table.groupby("target")["control"].agg(set)
     assert controls["xty"] == {"none", "shuffled", "untrained", "single_position"}
     assert controls["w_ols"] == controls["xty"] | {"from_xty"}

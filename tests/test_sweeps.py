@@ -146,12 +146,14 @@ def test_the_examples_are_valid(cli, examples, name, n_jobs):
 # Requeues the first training job once it has saved a checkpoint, as pre-emption does.
 PREEMPT = """
 "$0" sweep grid.toml --on slurm -o slurm &
-until ls slurm/models/tiny-seed0-*/loss.csv >/dev/null 2>&1; do kill -0 $! || exit 1; sleep 0.05; done
+until ls slurm/models/tiny-seed0-*/loss.csv >/dev/null 2>&1
+do kill -0 $! || exit 1; sleep 0.05; done
 job=$(squeue --noheader --array --format %i | sort | head -n 1)
 scontrol requeue "$job"
 cat slurm/models/tiny-seed0-*/loss.csv > before.csv
 until scontrol update JobId="$job" StartTime=now 2>/dev/null; do sleep 0.5; done
-until scontrol show job "$job" | grep -q 'JobState=RUNNING'; do kill -0 $! || exit 1; sleep 0.2; done
+until scontrol show job "$job" | grep -q 'JobState=RUNNING'
+do kill -0 $! || exit 1; sleep 0.2; done
 scontrol show job "$job" > job.txt
 wait $!
 """
@@ -172,7 +174,8 @@ def test_slurm_gives_the_local_tables_despite_preemption(need, command, examples
     )
     job = (tmp_path / "job.txt").read_text()
     assert all(
-        part in job for part in ("Restarts=1", "Partition=test", "TimeLimit=00:07:00", "mem=2G")
+        part in job
+        for part in ("Restarts=1", "Partition=test", "TimeLimit=00:07:00", "MinMemoryNode=2G")
     )
     before, after = (
         pd.read_csv(path)

@@ -54,6 +54,11 @@ class State:
         """How many labels the selected token has seen."""
         return -(-self.token // self.model.layout.stride)
 
+    @property
+    def target_k(self) -> int:
+        """The k of the targets and probes at that token. No target exists before one example."""
+        return max(1, self.token_k)
+
 
 def read_state(query: Mapping[str, str], workspace: Workspace) -> tuple[State, dict[str, str]]:
     """The state, and what is wrong with each field that had to take its default."""

@@ -75,8 +75,8 @@ class Workspace:
         names = [n for n, model in self._models.items() if model.fingerprint() == probe.fingerprint]
         if not names:
             raise InputError(
-                f"These probes were fitted on {probe.model_name} (weights {probe.fingerprint[:12]}), "
-                "which is not among the models to explore."
+                f"These probes were fitted on {probe.model_name} "
+                f"(weights {probe.fingerprint[:12]}), which is not among the models to explore."
             )
         folder = result.folder and f"icl_lens.load_result({str(result.folder)!r})"
         self._add(names[0], result.tables, result.probes, folder or "result")

@@ -39,13 +39,13 @@ def parse(kind: type[C], values: Any, source: object) -> C:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        keys = sorted(set(_keys(kind.model_json_schema())))
         problems = []
         for problem in error.errors():
             key = ".".join(_typed_path(values, problem["loc"]))
             if problem["type"] == "extra_forbidden":
-                typed = str(problem["loc"][-1])
-                hint = f" '{typed}' belongs elsewhere." if typed in keys else nearest(typed, keys)
+                *table, typed = problem["loc"]
+                valid = _keys(kind.model_json_schema(), table)
+                hint = nearest(str(typed), valid) or f" Valid keys: {', '.join(valid)}."
                 problems.append(f"unknown key '{key}'.{hint}")
             elif problem["type"] == "missing":
                 problems.append(f"'{key}' is missing.")
@@ -56,9 +56,15 @@ def parse(kind: type[C], values: Any, source: object) -> C:
         raise InputError(f"{source}: {' '.join(problems)}") from None
 
 
-def _keys(schema: dict[str, Any]) -> Iterator[str]:
-    for part in (schema, *schema.get("$defs", {}).values()):
-        yield from part.get("properties", {})
+def _keys(schema: dict[str, Any], location: list[int | str]) -> list[str]:
+    """The keys that are valid in the table at `location`."""
+    node = schema
+    for key in location:
+        tagged = node.get("discriminator")
+        node = {"$ref": tagged["mapping"][key]} if tagged else node["properties"][key]
+        if "$ref" in node:
+            node = schema["$defs"][node["$ref"].rpartition("/")[2]]
+    return list(node["properties"])
 
 
 def _typed_path(values: Any, location: tuple[int | str, ...]) -> Iterator[str]:

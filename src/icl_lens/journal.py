@@ -4,7 +4,8 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib.metadata import version
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,17 @@ def digest(*parts: object) -> str:
     return state.hexdigest()
 
 
+@cache
+def _our_code() -> str:
+    """A hash of the package's source, so that a corrected analysis never reuses old work."""
+    home = Path(__file__).parent
+    names = ("tasks", "models", "probes", "analyses", "api")
+    folders = [home, *(Path(import_module(f"icl_lens.{name}").__path__[0]) for name in names)]
+    return digest(
+        *(path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
+    )
+
+
 @dataclass(frozen=True)
 class Journal:
     folder: Path | None = None
@@ -44,7 +56,7 @@ class Journal:
 
     def about(self, *parts: object) -> "Journal":
         """The journal for work that depends on `parts` too."""
-        return Journal(self.folder, digest(self.key, version("icl-lens"), *parts))
+        return Journal(self.folder, digest(self.key, _our_code(), *parts))
 
     def get(self, name: str) -> Piece | None:
         if self.folder is None:

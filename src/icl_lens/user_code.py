@@ -42,7 +42,7 @@ class UserFunction:
     name: str
     function: Callable[..., Any]
     digest: str
-    """A hash of the file that defines it and the neighbours that it imports, so that results do not outlive an edit."""
+    """A hash of its file and the neighbours that it imports, so that no result outlives an edit."""
 
     def __call__(self, *arguments: Any) -> Any:
         """Tensors are copied, so that a function that edits them in place harms nothing."""

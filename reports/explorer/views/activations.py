@@ -36,7 +36,8 @@ def view(state: State, workspace: Workspace) -> View:
     )
     code = [
         "_, cache = model.run_with_cache(x, y)",
-        f"norms = torch.stack([cache[h][0, :{len(tokens)}].norm(dim=-1) for h in model.layer_hooks])",
+        "resid = torch.stack([cache[name][0] for name in model.layer_hooks])",
+        f"norms = resid[:, :{len(tokens)}].norm(dim=-1)",
         f"activation = cache[{state.hook!r}][0]",
     ]
     figures, headline = [stream, _hook_point(state, cache[state.hook][0])], ""
@@ -45,10 +46,11 @@ def view(state: State, workspace: Workspace) -> View:
         code += [
             f"many = icl_lens.sample(model, {inspection.N_MANY}, seed={inspection.MANY_SEED})",
             f"name = model.layer_hooks[{state.layer}]",
-            f"resid = model.run_with_cache(many.x, many.y, names_filter=name)[1][name][:, {state.token}]",
+            "_, cache = model.run_with_cache(many.x, many.y, names_filter=name)",
+            f"resid = cache[name][:, {state.token}]",
             "u, s, _ = torch.linalg.svd(resid - resid.mean(0), full_matrices=False)",
             "plane = u[:, :2] * s[:2]",
-            f"colour = icl_lens.target_values({state.target!r}, model, many, {max(1, state.token_k)})",
+            f"colour = icl_lens.target_values({state.target!r}, model, many, {state.target_k})",
         ]
     except InputError as error:
         headline = f"No PCA: {error}"
@@ -84,7 +86,7 @@ def _among_many(state: State, own: Tensor) -> Json:
     if state.target not in default_targets(model.task):
         raise InputError(f"the values of '{state.target}' are not stored with its probes.")
     values = target(state.target, model.task, model.n_points)(
-        inspection.many(model), max(1, state.token_k)
+        inspection.many(model), state.target_k
     )
     if state.output > values.shape[1]:
         raise InputError(f"{state.target} has only {values.shape[1]} components.")

@@ -119,7 +119,7 @@ def _patch(state: State, prompt: Prompts) -> Change:
 
 
 def _write(state: State, prompt: Prompts) -> Change:
-    model, k = state.model, max(1, state.token_k)
+    model, k = state.model, state.target_k
     if state.target not in default_targets(model.task):
         raise InputError(f"The values of '{state.target}' are not stored with its probes.")
     chosen = target(state.target, model.task, model.n_points)
@@ -137,16 +137,19 @@ def _write(state: State, prompt: Prompts) -> Change:
     code = [
         f"{MANY}[:{N_FOR_FITTING}]",
         f"name = model.layer_hooks[{state.layer}]",
-        f"h = model.run_with_cache(many.x, many.y, names_filter=name)[1][name][:, {state.token}].double()",
+        "_, cache = model.run_with_cache(many.x, many.y, names_filter=name)",
+        f"h = cache[name][:, {state.token}].double()",
         f"v = icl_lens.target_values({state.target!r}, model, many, {k}).double()",
         "gram = (h - h.mean(0)).T @ (h - h.mean(0))",
         f"gram += {SUBSPACE_RIDGE} * gram.diagonal().mean() * torch.eye(len(gram))",
         "probe = torch.linalg.solve(gram, (h - h.mean(0)).T @ (v - v.mean(0)))",
         f"own = model.run_with_cache(x, y)[1][name][:, {state.token}].double()",
         f"missing = torch.tensor({state.weights}) - (own - h.mean(0)) @ probe - v.mean(0)",
-        f"hooks = [(name, set_to(own + missing @ torch.linalg.pinv(probe, rtol=1e-6), {state.token}))]",
+        "changed = own + missing @ torch.linalg.pinv(probe, rtol=1e-6)",
+        f"hooks = [(name, set_to(changed, {state.token}))]",
     ]
-    says = f"The probe for {label(state.target)} in {place} (held-out R² {r2:.2f}) now reads your values."
+    says = f"The probe for {label(state.target)} in {place} now reads your values."
+    says += f" Its held-out R² is {r2:.2f}."
     return Change(
         says, [hook], code, ("your w · x", prompt.x[0] @ wanted) if chosen.is_weights else None
     )

@@ -65,7 +65,8 @@ def view(state: State, workspace: Workspace) -> View:
             "    early = [(model.layer_hooks[-1], lambda resid, hook: cache[name])]",
             f"    by_layer.append(model.run_with_hooks(x, y, fwd_hooks=early)[0, {k}].item())",
             *(
-                f'{name} = [icl_lens.reference(f"{name}:{{t}}", model, x, y)[0, {k}] for t in {steps}]'
+                f'{name} = [icl_lens.reference(f"{name}:{{t}}", model, x, y)[0, {k}]'
+                f" for t in {steps}]"
                 for name, steps in STEPS.items()
                 if not caveat
             ),

@@ -16,7 +16,7 @@ HOW_TO_READ = (
 
 
 def selected(state: State) -> Key:
-    return state.target, state.head, state.layer, max(1, state.token_k)
+    return state.target, state.head, state.layer, state.target_k
 
 
 def view(state: State, workspace: Workspace) -> View:

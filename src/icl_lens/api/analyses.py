@@ -125,7 +125,7 @@ def report(
     device: str | None = None,
     out: Folder = None,
 ) -> Result:
-    """`compare`, `probe` and `attribute` together. Verdicts need the linear head, so it always runs."""
+    """`compare`, `probe` and `attribute` together. The linear head always runs, for verdicts."""
     check_positive(max_memory=max_memory)
     loaded = load(model, device=device)
     subject = _subject(loaded, n_prompts, seed, fixed_w)
