@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from icl_lens.analyses.behaviour import implicit_weights
-from icl_lens.analyses.matching import Match, Matcher
+from icl_lens.analyses.matching import CLOSE, Match, Matcher
 from icl_lens.analyses.sites import Fitted
 from icl_lens.analyses.transfer import finite
 from icl_lens.journal import Piece, Row
@@ -77,25 +77,28 @@ def _lens_weights(model: Model, fitted: Fitted, prompts: Prompts, k: int, seed: 
     """
     shape = (len(prompts), QUERIES_PER_DIM * model.n_dims, model.n_dims)
     queries = torch.randn(shape, generator=stream(seed, "lens queries", k)).to(model.device)
-    lenses = torch.stack([fitted.lens(layer, k) for layer in range(model.n_layers + 1)])
+    layers = range(model.n_layers + 1)
+    lenses = torch.stack([fitted.lens(layer, k).to(model.device) for layer in layers])
     answers = []
     for rows in chunks(len(prompts), max(shape[1], model.layout.query(k))):
         resid = model.query_residuals(prompts.x[rows, :k], prompts.y[rows, :k], queries[rows])
-        answers.append(torch.einsum("lbqm,lm->lbq", resid.double(), lenses.to(model.device)))
+        answers.append(torch.einsum("lbqm,lm->lbq", resid.double(), lenses))
     return implicit_weights(queries - queries.mean(1, keepdim=True), torch.cat(answers, dim=1))
 
 
 def growth(matches: Sequence[Match]) -> list[Row]:
     """Lines through steps, and through log₂ steps, against depth.
 
-    They run from the first layer with a step to the first that reaches the most. A layer that
-    matches the converged algorithm has no step count to speak of, and is left out.
+    They run from the first layer that is close to a step to the first that reaches the most. A
+    layer that matches the converged algorithm has no step count to speak of, and is left out.
     """
     rows = []
     for index, name in enumerate(matches[0].resampled_steps):
         best = {layer: match.best[index] for layer, match in enumerate(matches)}
         steps = {
-            i: r["steps"] for i, r in best.items() if r["steps"] is not None and not r["at_limit"]
+            i: r["steps"]
+            for i, r in best.items()
+            if r["steps"] is not None and r["distance"] < CLOSE and not r["at_limit"]
         }
         layers = [layer for layer in steps if layer <= max(steps, key=lambda i: steps[i])]
         if len(layers) < FEWEST_LAYERS:

@@ -54,8 +54,8 @@ def answer_queries(model: Model, prompts: Sequence[FilePrompt], source: str) -> 
     return table
 
 
-def scale_warnings(model: Model, prompts: Sequence[FilePrompt]) -> list[str]:
-    """Names prompts whose x or y is clearly outside the sizes seen in training prompts.
+def prompt_warnings(model: Model, prompts: Sequence[FilePrompt]) -> list[str]:
+    """Names prompts with no query, or with x or y clearly outside the sizes seen in training.
 
     Sizes are root mean squares, held against those of training prompts of the same length.
     """
@@ -70,6 +70,9 @@ def scale_warnings(model: Model, prompts: Sequence[FilePrompt]) -> list[str]:
         limits[name] = sizes.quantile(torch.tensor([0.001, 0.5, 0.999]), dim=0).T.tolist()
     warnings = []
     for prompt in prompts:
+        if None not in prompt.y:
+            warnings.append(f"Prompt '{prompt.name}' (line {prompt.lines[0]}) has no query.")
+            continue
         labels = [[label] for label in prompt.y if label is not None]
         for name, rows in {"x": prompt.x, "y": labels}.items():
             if not rows:
@@ -82,5 +85,5 @@ def scale_warnings(model: Model, prompts: Sequence[FilePrompt]) -> list[str]:
                     f"{model.name} was trained on about {typical:.3g}. Expect poor answers."
                 )
     if len(warnings) > MOST_WARNINGS:
-        warnings[MOST_WARNINGS:] = [f"There are {len(warnings) - MOST_WARNINGS} more such scales."]
+        warnings[MOST_WARNINGS:] = [f"There are {len(warnings) - MOST_WARNINGS} more warnings."]
     return warnings

@@ -14,7 +14,7 @@ from icl_lens.memory import require
 from icl_lens.models.interface import Model
 from icl_lens.probes.intervals import mean_summary
 from icl_lens.progress import track
-from icl_lens.tasks.algorithms import Algorithm, algorithm, default_references
+from icl_lens.tasks.algorithms import Algorithm, algorithm, default_references, ols_is_exact
 from icl_lens.tasks.functions import Task
 from icl_lens.tasks.iterates import stable_step_size
 from icl_lens.tasks.prompts import stream
@@ -42,6 +42,8 @@ class Comparison:
     n_prompts: int
     step_size: float
     seed: int
+    noise: float | None
+    exact_ols: bool
 
     @classmethod
     def of(
@@ -69,8 +71,9 @@ class Comparison:
                 f"An interval needs at least {FEWEST_PROMPTS} prompts, got {n_prompts}."
             )
         eta = step_size or stable_step_size(model.n_points - 1, d) / how.top_eigenvalue(d)
-        named = default_references(model.task) if to is None else dict.fromkeys(to)
-        references = [algorithm(name, model.task, model.n_points, eta) for name in named]
+        usual = [*default_references(task), *default_references(model.task)]
+        named = dict.fromkeys(usual if to is None else to)
+        references = [algorithm(name, task, model.n_points, eta) for name in named]
         names = ["model", *(reference.name for reference in references)]
         if len(set(names)) < len(names) or not references:
             raise InputError(
@@ -78,7 +81,9 @@ class Comparison:
             )
         per_prompt = 50 * d * (ks[-1] + 1 + d) + 50 * len(ks) * len(names)
         require(n_prompts * per_prompt, "This comparison", "Lower --n-prompts.")
-        return cls(model, task, references, how, ks, n_prompts, eta, seed)
+        return cls(
+            model, task, references, how, ks, n_prompts, eta, seed, noise, ols_is_exact(task)
+        )
 
     def settings(self) -> dict[str, object]:
         return {
@@ -93,23 +98,28 @@ class Comparison:
     def notes(self) -> list[str]:
         keys = [("mse", reference.name, "truth") for reference in self.references]
         ks = [str(k) for k in self.ks if any(self.lacks_a_mean(key, k) for key in keys)]
-        left_out = (
-            f"OLS is left out at k = {', '.join(ks)}: with noise, its error has no finite mean."
-        )
+        left_out = f"OLS is left out at k = {', '.join(ks)}: there, its error has no finite mean."
         return [left_out] if ks else []
 
     def lacks_a_mean(self, key: Key, k: int) -> bool:
-        """With noise, OLS's error has no finite mean when k is within 1 of X's greatest rank."""
+        """Unless it is exact, OLS has no finite mean error within 1 of X's greatest rank."""
         d = self.task.n_dims
         rank = max(1, d // 2) if self.shift.kind == "half_subspace" else d
         is_ols = any(name in ("ols", "ridge:0", "ridge:0.0") for name in key)
-        return self.task.is_noisy and is_ols and abs(k - rank) <= 1
+        return not self.exact_ols and is_ols and abs(k - rank) <= 1
 
 
 def compare_behaviour(plan: Comparison, journal: Journal) -> Piece:
     """The tables `behaviour`, by k, and `behaviour_means`, averaged over k."""
+    trial, k = plan.task.sample(4, plan.ks[-1] + 1, stream(0, "trial")), plan.ks[-1]
+    # A user's function can change with its code untouched, so what it gives is in the key too.
+    answers = [
+        one.answer(trial.x[:, :k], trial.y[:, :k], trial.x[:, k:]) for one in plan.references
+    ]
     code = [reference.code_digest for reference in plan.references]
-    journal = journal.about(plan.model.identity(), plan.settings(), plan.seed, code)
+    journal = journal.about(
+        plan.model.identity(), plan.settings(), plan.seed, code, trial.y, *answers
+    )
     return journal.once("behaviour", lambda: _compare(plan))
 
 
@@ -128,7 +138,7 @@ def _compare(plan: Comparison) -> Piece:
             if not plan.lacks_a_mean(key, k):
                 by_k.setdefault(key, {})[k] = squares / plan.task.error_scale
                 [cells] = mean_summary("value", by_k[key][k])
-                extra = {"fit_r2": fit_r2 if key[0] == "ilwd" else None}
+                extra = {"fit_r2": fit_r2 if key[0] == "ilwd" else None, "noise": plan.noise}
                 rows.append({**_names(plan, key), "k": k, **cells, **extra})
     order = list(by_k)
     rows.sort(key=lambda row: order.index((row["metric"], row["predictor"], row["reference"])))

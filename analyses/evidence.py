@@ -88,4 +88,22 @@ def decodable(tables: Tables, head: str = "linear") -> pd.DataFrame:
     ]
     cells = cells.merge(single[[*CELL, "single", "single_r2", "token"]], on=CELL)
     cells["found"] |= cells["single"]
-    return cells.merge(highest, on=CELL, how="left").sort_values(CELL, ignore_index=True)
+    cells = cells.merge(highest, on=CELL, how="left").sort_values(CELL, ignore_index=True)
+    return cells.assign(may_be=_may_be(cells, tables.get("overlaps")))
+
+
+def _may_be(cells: pd.DataFrame, overlaps: pd.DataFrame | None) -> pd.Series:
+    """Another target that is decoded better in the same cell, and that alone would beat the floors.
+
+    Xᵀy can be read from w_OLS, for one, so a layer that holds only w_OLS seems to hold both. The
+    other target need not be found itself, since its own floor may be far higher.
+    """
+    if overlaps is None:
+        return pd.Series(None, index=cells.index, dtype=object)
+    found = cells[cells["found"]].reset_index(names="row")
+    pairs = found.merge(overlaps, on=["target", "k"], suffixes=("", "_alone"))
+    other = cells[[*CELL, "r2"]].rename(columns={"target": "given", "r2": "r2_given"})
+    pairs = pairs.merge(other, on=["given", "k", "layer"])
+    enough = pairs["r2_alone"] > pairs["floor_r2"] + R2_MARGIN
+    rivals = pairs[enough & (pairs["r2_given"] > pairs["r2"])]
+    return rivals.groupby("row")["given"].agg(", ".join).reindex(cells.index)

@@ -1,6 +1,7 @@
 """A sweep file: a grid of models, what to run on each, and where."""
 
 import math
+import re
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -43,13 +44,15 @@ class Grid(Config):
     """Training steps to analyse, besides the last."""
     models: Many[str] = ()
     """Models that exist already: anything that `load` takes."""
+    groups: dict[str, Many[str]] = Field(default_factory=dict)
+    """Existing models that are seeds of one another, or checkpoints of one run, by a name."""
     targets: Many[str] = ()
     k: Many[PositiveInt] = ()
 
     @model_validator(mode="after")
     def _has_models(self) -> Self:
-        if not self.recipes and not self.models:
-            raise ValueError("give `recipes` to train, `models` to load, or both")
+        if not (self.recipes or self.models or self.groups):
+            raise ValueError("give `recipes` to train, or `models` or `groups` to load")
         for key in ("seeds", "depths", "widths", "steps", "checkpoints"):
             if getattr(self, key) and not self.recipes:
                 raise ValueError(f"`{key}` applies to `recipes`, and there are none")
@@ -58,7 +61,8 @@ class Grid(Config):
     @property
     def size(self) -> int:
         axes = [len(axis) or 1 for axis in (self.seeds, self.depths, self.widths)]
-        return len(self.recipes) * math.prod(axes) * (len(self.checkpoints) + 1) + len(self.models)
+        existing = len(self.models) + sum(map(len, self.groups.values()))
+        return len(self.recipes) * math.prod(axes) * (len(self.checkpoints) + 1) + existing
 
 
 class Analysis(Config):
@@ -71,7 +75,7 @@ class Analysis(Config):
     n_prompts: PositiveInt | None = None
     """Fitting prompts for the probes."""
     task: str | None = None
-    """`file.py:name`, for `models` whose task is not built in."""
+    """`file.py:name`, in place of the task of every model in `models` and `groups`."""
     seed: int = 0
     max_memory: float | None = Field(default=None, gt=0)
 
@@ -116,7 +120,7 @@ class Run:
     def folder_name(self) -> str:
         """A changed recipe, or changed code for its task, trains into a folder of its own."""
         recipe = self.recipe()
-        settings = recipe.model_dump_json(exclude_defaults=True)
+        settings = recipe.model_dump_json()
         return f"{self.name}-{digest(settings, recipe.task.code_digest)[:8]}"
 
 
@@ -149,13 +153,14 @@ def read_sweep(path: Path) -> SweepFile:
 
     grid, analysis = sweep.grid, sweep.analysis
     paths = {key: tuple(map(placed, getattr(grid, key))) for key in ("recipes", "models")}
+    groups = {name: tuple(map(placed, sources)) for name, sources in grid.groups.items()}
     targets = tuple(relative_to(path.parent, name) for name in grid.targets)
     code = {
         "to": tuple(relative_to(path.parent, name) for name in analysis.to),
         "task": analysis.task and relative_to(path.parent, analysis.task),
     }
     grid, analysis = (
-        grid.model_copy(update={**paths, "targets": targets}),
+        grid.model_copy(update={**paths, "groups": groups, "targets": targets}),
         analysis.model_copy(update=code),
     )
     return sweep.model_copy(update={"grid": grid, "analysis": analysis})
@@ -167,10 +172,31 @@ def expand(sweep: SweepFile, models_folder: Path) -> list[Point]:
     stems = [Path(source).name for source in grid.models]
     for source, stem in zip(grid.models, stems, strict=True):
         name = stem if stems.count(stem) == 1 else "-".join(Path(source).parts[-2:])
-        points.append(Point(name, source, {"recipe": name}, sweep.analysis.task))
+        axes = {"recipe": name, "variant": name, "seed": 0, "final": True}
+        points.append(Point(name, source, axes, sweep.analysis.task))
+    for name, sources in grid.groups.items():
+        points += _grouped(name, sources, sweep.analysis.task)
     names = [point.name for point in points]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"Two models in the grid are both called '{repeated[0]}'. Rename one.")
+    return points
+
+
+def _grouped(group: str, sources: tuple[str, ...], task: str | None) -> list[Point]:
+    """`RUN/model_100.pt` and `RUN/step-100` are RUN's checkpoints. Each run counts as a seed."""
+    runs: dict[str, dict[int | None, str]] = {}
+    for source in sources:
+        match = re.fullmatch(r"(.*)[/\\](?:model_|step-)([0-9]+)(?:\.pt)?", source)
+        runs.setdefault(match[1] if match else source, {})[int(match[2]) if match else None] = (
+            source
+        )
+    points = []
+    for seed, by_step in enumerate(runs.values()):
+        last = None if None in by_step else max(step or 0 for step in by_step)
+        for step, source in by_step.items():
+            name = f"{group}-seed{seed}" + f"-step{step}" * (step is not None)
+            axes = {"recipe": group, "variant": group, "seed": seed, "step": step}
+            points.append(Point(name, source, {**axes, "final": step == last}, task))
     return points
 
 
@@ -192,5 +218,7 @@ def _trained(grid: Grid, source: str, models_folder: Path) -> list[Point]:
         for step in [*earlier, last]:
             name = run.name + f"-step{step}" * bool(earlier)
             where = folder if step == last else folder / f"step-{step}"
-            points.append(Point(name, str(where), {**axes, "step": step}, task, run))
+            points.append(
+                Point(name, str(where), {**axes, "step": step, "final": step == last}, task, run)
+            )
     return points

@@ -11,9 +11,12 @@ from icl_lens.journal import Row
 from icl_lens.probes.intervals import resampled_means, summary
 from icl_lens.tasks.iterates import FAMILIES
 from icl_lens.tasks.prompts import Prompts
+from icl_lens.tasks.solvers import xtx
 
 MARGIN = 0.05
 """A layer gets a step only if the distance's interval is this far below `zero`'s, which is 1."""
+CLOSE = 0.2
+"""A match is called close, and counts toward growth with depth, below this distance."""
 SILENT = 1e-8
 """A read-out with less variance than this share of the candidates' is rounding error."""
 TIE = 1e-9
@@ -39,6 +42,9 @@ class Matcher:
     def __init__(
         self, prompts: Prompts, ks: Sequence[int], eta: float, n_choose: int, as_weights: bool
     ) -> None:
+        # At small d, a rare prompt has an eigenvalue on which any usual η diverges.
+        self.stable = eta * torch.linalg.eigvalsh(xtx(prompts.x[:, : ks[-1]]))[:, -1] < 2
+        prompts, n_choose = prompts[self.stable], int(self.stable[:n_choose].sum())
         self.eta, self.choose, self.score = eta, slice(0, n_choose), slice(n_choose, None)
         self.grids = {
             name: list(f.grid(ks[-1], prompts.x.shape[-1])) for name, f in FAMILIES.items()
@@ -55,7 +61,8 @@ class Matcher:
         self.resampled_power = resampled_means(squares).clamp(min=1e-300)
 
     def __call__(self, observed: Float[Tensor, "batch k output"]) -> Match:
-        observed = observed.double() - observed[self.choose].double().mean(0)
+        observed = observed[self.stable].double()
+        observed = observed - observed[self.choose].mean(0)
         squares = observed.square().sum((1, 2))
         if squares.mean() < SILENT * self.power.sum(0).max():
             observed, squares = torch.zeros_like(observed), torch.ones_like(squares)

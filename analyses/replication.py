@@ -16,10 +16,8 @@ def combine(
 ) -> dict[str, pd.DataFrame]:
     """Every model's tables end to end, `models` to place each in the grid, and three summaries."""
     models = pd.DataFrame([{"model": name, **axes[name]} for name in by_model])
-    models = models.reindex(columns=["model", *AXES]).astype(dict.fromkeys(AXES[2:], "Int64"))
-    models["variant"] = models["variant"].astype(object).fillna(models["recipe"])
-    last = models.groupby("variant")["step"].transform("max")
-    models["final"] = (models["step"] == last).fillna(True).astype(bool)
+    models = models.reindex(columns=["model", *AXES, "final"])
+    models = models.astype(dict.fromkeys(AXES[2:], "Int64"))
     parts: dict[str, list[pd.DataFrame]] = {}
     for name, tables in by_model.items():
         for table, rows in {**tables, **_summaries(tables)}.items():
@@ -33,8 +31,9 @@ def combine(
 def _summaries(tables: Tables) -> dict[str, pd.DataFrame]:
     summaries = {}
     if "probes" in tables:
-        cells = decodable(tables, min(tables["probes"]["head"]))
-        summaries["decodable"] = cells.drop(columns=["single", "single_r2", "token"])
+        head = min(tables["probes"]["head"])  # linear, if it was fitted
+        cells = decodable(tables, head).assign(head=head)
+        summaries["decodable"] = cells.drop(columns=["single", "single_r2", "token", "may_be"])
         cells = cells.assign(above_floor=cells["r2"] - cells["floor_r2"].clip(lower=0))
         first = cells[cells["found"]].groupby(["target", "k"])["layer"].min().rename("first_layer")
         best = (
@@ -42,7 +41,9 @@ def _summaries(tables: Tables) -> dict[str, pd.DataFrame]:
             .groupby(["target", "k"])
             .tail(1)
         )
-        best = best[["model", *CELL, "r2", "low", "high", "floor_r2", "above_floor", "found"]]
+        best = best[
+            ["model", *CELL, "head", "r2", "low", "high", "floor_r2", "above_floor", "found"]
+        ]
         best = best.join(first.astype("Int64"), on=["target", "k"])
         summaries["emergence"] = best.sort_values(["target", "k"])
     if "behaviour_means" in tables:

@@ -4,7 +4,6 @@ import pandas as pd
 
 from icl_lens.analyses.evidence import (
     CELL,
-    R2_MARGIN,
     TESTS_PER_CELL,
     TRANSFER_MARGIN,
     Tables,
@@ -42,23 +41,5 @@ def verdicts(tables: Tables) -> pd.DataFrame:
     cells.loc[cells["transfer"].notna(), "verdict"] = "used"
     cells["token"] = cells["token"].where(cells["verdict"] == "used", cells["token_best"])
     cells["token"] = cells["token"].where(cells["verdict"].isin(["stored", "used"]))
-    cells["may_be"] = _may_be(cells, tables.get("overlaps"))
     evidence = ["r2", "single_r2", "floor", "floor_r2", "transfer", "may_be"]
     return cells[["model", *CELL, "token", "verdict", *evidence]]
-
-
-def _may_be(cells: pd.DataFrame, overlaps: pd.DataFrame | None) -> pd.Series:
-    """Another target that is decoded better in the same cell, and that alone would beat the floors.
-
-    Xᵀy can be read from w_OLS, for one, so a layer that holds only w_OLS seems to hold both.
-    """
-    if overlaps is None:
-        return pd.Series(None, index=cells.index, dtype=object)
-    found = cells[cells["verdict"] != "not_found"].reset_index(names="row")
-    pairs = found.merge(overlaps, on=["target", "k"], suffixes=("", "_alone"))
-    other = found[[*CELL, "r2"]].rename(columns={"target": "given", "r2": "r2_given"})
-    pairs = pairs.merge(other, on=["given", "k", "layer"])
-    explained = (pairs["r2_alone"] > pairs["floor_r2"] + R2_MARGIN) & (
-        pairs["r2_given"] > pairs["r2"]
-    )
-    return pairs[explained].groupby("row")["given"].agg(", ".join).reindex(cells.index)

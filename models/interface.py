@@ -17,6 +17,7 @@ from icl_lens.journal import digest
 from icl_lens.models.blocks import KeyValue, Resid
 from icl_lens.tasks.functions import Task
 from icl_lens.tasks.layouts import Layout
+from icl_lens.tasks.prompts import stream
 
 Array = Tensor | ArrayLike
 
@@ -108,7 +109,19 @@ class Model(HookedRootModule, ABC):
     def identity(self) -> str:
         """A hash of all that results depend on: the weights, the task and how the model runs."""
         described = (self.task.model_dump_json(), self.task.code_digest, self.layout, self.n_points)
-        return digest(self.fingerprint(), *described, self.device.type, self._like.dtype)
+        attached = self._behaviour() if self._has_hooks() else ""
+        return digest(self.fingerprint(), *described, self.device.type, self._like.dtype, attached)
+
+    @torch.no_grad()
+    def _behaviour(self) -> str:
+        """A hash of what the model computes on a few fixed prompts."""
+        generator = stream(0, "identity")
+        x = torch.randn(2, self.n_points, self.n_dims, generator=generator).to(self._like)
+        y = torch.randn(2, self.n_points, generator=generator).to(self._like)
+        return digest(self.compute(x, y), *self.residuals(x, y, range(self.n_layers + 1)))
+
+    def _has_hooks(self) -> bool:
+        return any(point.has_hooks() for point in self.hook_dict.values())
 
     def forward(self, x: Array, y: Array) -> Float[Tensor, "batch point"]:
         return self.compute(*self.checked(x, y))
@@ -117,7 +130,7 @@ class Model(HookedRootModule, ABC):
     def predict(self, x: Array, y: Array) -> Float[Tensor, "batch point"]:
         """Predictions for x [batch, n, d] and y [batch, n]. Column k has seen k examples."""
         x, y = self.checked(x, y)
-        if any(point.has_hooks() for point in self.hook_dict.values()):
+        if self._has_hooks():
             return self.compute(x, y)  # a hook expects the whole batch at once
         passes = chunks(len(x), x.shape[1] * self.layout.stride)
         return torch.cat([self.compute(x[rows], y[rows]) for rows in passes])

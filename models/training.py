@@ -33,6 +33,10 @@ def run_training(recipe: Recipe, name: str, folder: Path, device: torch.device) 
     trainer = Trainer(recipe, name, device)
     log = _resume(trainer, folder)
     settings, monitor = recipe.training, _Monitor(trainer, log)
+    if log and not math.isclose(log[-1]["reference_loss"], monitor.reference_loss, rel_tol=1e-3):
+        raise InputError(
+            f"The task's labels have changed since the run in {folder}. Train into another folder."
+        )
     _save(trainer, log, folder)
     saved, note = trainer.step, ""
     with progress(f"Training {name}", settings.steps) as update:

@@ -144,10 +144,7 @@ class Wrapped(Model):
 
     def identity(self) -> str:
         """The net's code can change while its weights do not, so this hashes behaviour too."""
-        with torch.no_grad():
-            x, y = self.checked(*self._example)
-            seen = self.residuals(x, y, range(self.n_layers + 1))
-            return digest(super().identity(), self.layers, self.compute(x, y), *seen)
+        return digest(super().identity(), self.layers, self._behaviour())
 
     def untrained(self, seed: int) -> Self:
         """A copy with `reset_parameters()` called throughout, and N(0, 0.02²) where none is."""

@@ -3,6 +3,8 @@
 import zlib
 from collections.abc import Iterable
 
+from icl_lens.tasks.iterates import FAMILIES
+
 # Okabe and Ito's palette, with some of Paul Tol's: both are safe for colour-blind readers.
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 SKY, PINK, INDIGO, OLIVE, WINE = "#56B4E9", "#CC79A7", "#332288", "#999933", "#882255"
@@ -30,6 +32,11 @@ LABELS = {
 
 def label(name: str) -> str:
     return LABELS.get(name, name)
+
+
+def algorithm_label(name: str) -> str:
+    """As a reference algorithm, an iteration's bare name means a single step."""
+    return f"one step of {label(name)}" if name in FAMILIES else label(name)
 
 
 def colour(name: str) -> str:

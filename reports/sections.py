@@ -57,8 +57,8 @@ def _probes(tables: Tables) -> list[Chart]:
             Chart(
                 f"probes-{head}",
                 f"The {label(head)} head by layer, with 95% intervals. A quantity is found where "
-                "the solid line clears the dashed floors and its own value at layer 0. If the "
-                "dotted line stays low, it takes the probe's own pooling to assemble it.",
+                "the solid line clears the untrained model, Xᵀy alone and its value at layer 0. "
+                "If the dotted line stays low, it takes the probe's own pooling to assemble it.",
                 partial(probes.by_layer, table, head),
             )
             for head in sorted(set(table["head"]))

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from icl_lens.errors import InputError, unknown
 from icl_lens.tasks import learners, solvers
-from icl_lens.tasks.functions import LinearFamily, SparseLinear, Task, Tree
+from icl_lens.tasks.functions import Custom, LinearFamily, SparseLinear, Task, Tree
 from icl_lens.tasks.iterates import FAMILIES, stable_step_size
+from icl_lens.tasks.prompts import stream
 from icl_lens.tasks.solvers import Inputs, Labels, Weights
 from icl_lens.user_code import Named, UserFunction, is_user_code, user_function
 
@@ -108,7 +109,18 @@ def algorithm(name: Named, task: Task, n_points: int, step_size: float | None = 
 def best_known(task: Task) -> str:
     """The algorithm to hold a model's loss against."""
     has_bayes = isinstance(task, LinearFamily) and task.has_gaussian_weights
-    return "bayes" if task.is_noisy and has_bayes else "ols"
+    if task.is_noisy and has_bayes:
+        return "bayes"
+    return "ols" if ols_is_exact(task) else "ridge:1"
+
+
+def ols_is_exact(task: Task) -> bool:
+    """Whether labels are linear in x with no noise. If not, OLS has no finite error near k = d."""
+    if not isinstance(task, Custom):
+        return isinstance(task, LinearFamily) and not task.is_noisy
+    trial = task.sample(8, 2 * task.n_dims + 2, stream(0, "linearity"))
+    fitted = torch.einsum("bkd,bd->bk", trial.x.double(), solvers.ols(trial.x, trial.y))
+    return bool((fitted - trial.y).norm() <= 1e-4 * trial.y.norm())
 
 
 def default_references(task: Task) -> list[str]:

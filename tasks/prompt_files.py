@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,10 +51,19 @@ def parse_prompts(text: str, n_dims: int, source: str) -> list[FilePrompt]:
     numeric = [*(f"x{i + 1}" for i in range(n_dims)), "y"]
     _check_decimal_mark([(n, c, row[columns[c]]) for n, row in rows for c in numeric], source)
     prompts: dict[str, FilePrompt] = {}
+    spellings: dict[str, str] = {}
     for line, row in rows:
         name = row[columns["prompt"]] if "prompt" in columns else "1"
         if not name:
             raise InputError(f"{source}, line {line}, column prompt: the prompt's id is blank.")
+        first = spellings.setdefault(
+            unicodedata.normalize("NFKC", name).casefold().rstrip("."), name
+        )
+        if first != name:
+            raise InputError(
+                f"{source}, line {line}, column prompt: '{name}' and '{first}' may be one prompt "
+                "or two. Spell them alike, or make them differ by more."
+            )
         prompt = prompts.setdefault(name, FilePrompt(name))
         place = f"{source}, line {line} (row {len(prompt.x) + 1} of prompt '{name}'), column"
         prompt.x.append([number(row[columns[c]], f"{place} {c}") for c in numeric[:-1]])

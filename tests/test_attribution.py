@@ -195,3 +195,38 @@ def test_bad_input_gives_a_cause_and_no_verdict(small):
     model.unembed.bias.fill_(torch.nan)
     with pytest.raises(InputError, match="small returned NaN"):
         icl_lens.attribute(model, k=2, n_prompts=100)
+
+
+class ClosedForm(torch.nn.Module):
+    """Holds half of w_OLS at layer 1 and all of it at layer 2, with no Xᵀy and no iteration."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Identity() for _ in range(3))
+        self.gain = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, x, y):
+        before = torch.ones(x.shape[1], x.shape[1]).tril(-1)
+        w = (torch.linalg.pinv(before[..., None] * x[:, None]) @ y[:, None, :, None])[..., 0]
+        w = w if self.gain == 1 else 0 * w
+        answer = (w * x).sum(-1, keepdim=True)
+        self.layers[0](torch.cat([x, 0 * w, 0 * answer], -1))
+        self.layers[1](torch.cat([x, w * torch.tensor([1, 0]), 0 * answer], -1))
+        return self.layers[2](torch.cat([x, w, answer], -1))[..., -1]
+
+
+def test_neither_an_order_nor_steps_are_read_into_a_closed_form_solver():
+    layers = [f"layers.{i}" for i in range(3)]
+    model = icl_lens.wrap(ClosedForm(), layers, n_dims=2, n_points=7, layout="shifted")
+    text = " ".join(icl_lens.attribute(model, k=6, n_prompts=1500).findings)
+    assert "does not show whether Xᵀy or w_OLS comes first" in text
+    assert "No run of steps is seen" in text
+
+
+def test_matching_leaves_out_a_prompt_on_which_gd_diverges(bottleneck):
+    prompts = icl_lens.sample(bottleneck, 100)
+    prompts.x[3] *= 5
+    assert (
+        Matcher(prompts, [12], ETA, 50, as_weights=False)(prompts.y[:, 12:, None]).best[0]["steps"]
+        > 8
+    )

@@ -106,3 +106,16 @@ def test_an_untrained_model_is_not_said_to_solve_the_task(small):
 def test_bad_requests(small, options, message):
     with pytest.raises(InputError, match=message):
         icl_lens.compare(small(), **options)
+
+
+def test_ols_has_no_mean_near_d_on_a_task_that_is_not_linear():
+    for task, ks in [(lambda x, g: x.sum(-1), [2, 3, 6]), (lambda x, g: x.abs().sum(-1), [6])]:
+        table = icl_lens.compare(ridge_model(task), to="ols", k=[2, 3, 6], n_prompts=20).table
+        assert table.query("predictor == 'ols'")["k"].tolist() == ks
+
+
+def test_added_noise_is_named_and_reaches_bayes():
+    result = icl_lens.compare(ridge_model(), to=["ols", "bayes"], noise=1, k=3, n_prompts=50)
+    assert result.table.query("metric == 'spd'")["value"].item() < 1e-9  # λ = σ²/τ² = 1
+    assert all("noise of 1" in finding for finding in result.findings)
+    assert len(icl_lens.compare(ridge_model(), to="ols", noise=1, k=3, n_prompts=20).findings) == 1

@@ -119,3 +119,18 @@ def test_someone_elses_run_json_is_not_replaced(small, tmp_path):
     with pytest.raises(InputError, match="did not write it"):
         icl_lens.probe(small(), out=tmp_path, **QUICK)
     assert (tmp_path / "run.json").read_text() == "{}"
+
+
+def test_a_changed_closure_or_an_attached_hook_is_not_stale(small, tmp_path):
+    def errors(model, value):
+        def constant(x, y, queries):
+            return 0 * queries[..., 0] + value
+
+        table = icl_lens.compare(model, to=constant, k=2, n_prompts=20, out=tmp_path).table
+        return table.query("metric == 'mse'").set_index("predictor")["value"]
+
+    model = small()
+    first = errors(model, 0)
+    assert errors(model, 10)["constant"] > 10 * first["constant"]
+    with model.hooks(fwd_hooks=[("hook_embed", lambda value, hook: -value)]):
+        assert errors(model, 0)["model"] != first["model"]

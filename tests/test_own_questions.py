@@ -110,9 +110,7 @@ def test_bad_targets(small, function, message):
 
 
 def test_bad_algorithms_and_tasks(small, examples):
-    with pytest.raises(
-        InputError, match=r"'wrong_answers' must return \[20, 24\], got \[20, 24, 3\]"
-    ):
+    with pytest.raises(InputError, match=r"'wrong_answers' must return \[4, 1\], got \[4, 1, 3\]"):
         icl_lens.compare(small(), to=wrong_answers, n_prompts=20)
     with pytest.raises(InputError, match=r"must return \[1, 7\], got \[1, 7, 3\]"):
         icl_lens.sample(icl_lens.load(small(), task=lambda x, generator: x))
@@ -120,10 +118,21 @@ def test_bad_algorithms_and_tasks(small, examples):
         icl_lens.probe(small(), targets=f"{examples}/own_questions.py:mean_labels")
 
 
-def test_the_digest_follows_a_neighbouring_file(tmp_path):
-    (tmp_path / "main.py").write_text("from neighbour_of_main import f\n")
+def test_an_edited_neighbour_is_read_again_and_changes_the_digest(tmp_path):
+    (tmp_path / "main.py").write_text("from neighbour_of_main import C\ndef f():\n    return C\n")
     digests = set()
-    for value in (1, 1, 2):
-        (tmp_path / "neighbour_of_main.py").write_text(f"def f():\n    return {value}\n")
-        digests.add(user_function(f"{tmp_path}/main.py:f").digest)
+    for value in (1, 1, 22):
+        (tmp_path / "neighbour_of_main.py").write_text(f"C = {value}\n")
+        function = user_function(f"{tmp_path}/main.py:f")
+        assert function() == value
+        digests.add(function.digest)
     assert len(digests) == 2
+
+
+def test_training_does_not_resume_on_a_changed_task(recipe, tmp_path):
+    recipe.write_text(recipe.read_text().replace('"linear"', '"custom"\nfunction = "task.py:f"'))
+    (tmp_path / "task.py").write_text("def f(x, generator):\n    return x[..., 0]\n")
+    icl_lens.train(recipe, out=tmp_path / "run")
+    (tmp_path / "task.py").write_text("def f(x, generator):\n    return 2 * x[..., 0]\n")
+    with pytest.raises(InputError, match="labels have changed"):
+        icl_lens.train(recipe, out=tmp_path / "run")

@@ -56,6 +56,7 @@ def test_files_as_people_save_them(text):
         (CLEAN.replace(",", ";").replace("1.5", "1,5"), "line 2, column x1: '1,5' is ambiguous"),
         ("x1;x2;y\n1,234;2;3\n", "decimals or thousands"),
         ("x1,x2,x3,y\n1,2,3,4\n", "line 1.*x1…x2.*column x3 is one too many"),
+        (CLEAN.replace("a,0.5", "A,0.5"), "line 3.*'A' and 'a' may be one prompt or two"),
         ("1,2,3\n", "no header row"),
         ("x1,x2,y\n", "no rows"),
     ],

@@ -8,7 +8,7 @@ import pytest
 import icl_lens
 from icl_lens import InputError
 from icl_lens.analyses.executors import Guarded, run_locally
-from icl_lens.analyses.grid import Resources
+from icl_lens.analyses.grid import Resources, expand, read_sweep
 from icl_lens.analyses.replication import replication
 from icl_lens.api import sweeps
 
@@ -191,3 +191,30 @@ def test_slurm_gives_the_local_tables_despite_preemption(need, command, examples
         for name in ("local", "slurm")
     )
     assert local == slurm and "probes.csv" in local
+
+
+def test_another_kind_of_task_trains_again(grid, recipe, tmp_path):
+    def folders():
+        return {point.source for point in expand(read_sweep(grid), tmp_path)}
+
+    linear = folders()
+    recipe.write_text(recipe.read_text().replace('"linear"', '"sparse_linear"'))
+    assert linear.isdisjoint(folders())
+
+
+def test_existing_models_can_be_grouped_as_seeds_and_checkpoints(cli, recipe, started, tmp_path):
+    recipe.write_text(recipe.read_text() + "snapshots = [10, 40]\n")
+    for seed in (0, 1):
+        icl_lens.train(recipe, seed=seed, out=tmp_path / f"run{seed}")
+    (tmp_path / "grid.toml").write_text(
+        '[grid]\nk = 3\n[grid.groups]\nmine = ["run0/step-10", "run0/step-40", "run1"]\n'
+        '[analysis]\nrun = "probe"\nheads = "linear"\nn_prompts = 100'
+    )
+    assert cli("sweep", "grid.toml").code == 0
+    result = icl_lens.load_result("out/grid")
+    assert result.table["model"].tolist() == [
+        "mine-seed0-step10",
+        "mine-seed0-step40",
+        "mine-seed1",
+    ]
+    assert result.table["final"].tolist() == [False, True, True] and "emergence" in result.figures

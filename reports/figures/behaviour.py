@@ -5,7 +5,7 @@ from collections import Counter
 import pandas as pd
 
 from icl_lens.reports.figures.canvas import Plot, band, legend_below, panels, text
-from icl_lens.reports.names import GREY, colour
+from icl_lens.reports.names import GREY, algorithm_label, colour
 
 SMALLEST = 1e-5
 """Log axes stop here, since exact algorithms reach rounding error."""
@@ -28,7 +28,16 @@ def by_k(behaviour: pd.DataFrame) -> Plot:
             seen[colour(name)] += 1
             rows = every_k.merge(rows, how="left")  # a k with no finite mean leaves a gap
             width = 2 if name == "model" else 1.1
-            band(ax, rows, "k", "value", colour(name), name, linestyle=style, linewidth=width)
+            band(
+                ax,
+                rows,
+                "k",
+                "value",
+                colour(name),
+                algorithm_label(name),
+                linestyle=style,
+                linewidth=width,
+            )
         ax.set(title=TITLES[metric], xlabel="examples seen, k", yscale="log")
     positive = behaviour["low"][behaviour["low"] > SMALLEST]
     bottom = max(SMALLEST, positive.min() / 2) if len(positive) else SMALLEST

@@ -6,7 +6,7 @@ from matplotlib.colors import ListedColormap
 from icl_lens.analyses.evidence import Tables
 from icl_lens.analyses.verdicts import VERDICTS
 from icl_lens.reports.figures.canvas import Plot, band, heat, legend_below, panels, text
-from icl_lens.reports.names import GREY, colour
+from icl_lens.reports.names import GREY, algorithm_label, colour
 
 MOST_VARIANTS = 12
 """Panels in one figure. The tables hold them all."""
@@ -72,7 +72,8 @@ def emergence(tables: Tables) -> Plot:
     variants = list(cells.groupby("variant", sort=False))
     figure, axes = panels(2, len(variants), 2.1, sharex=True, sharey="row")
     for (top, bottom), (variant, rows) in zip(axes.T, variants, strict=True):
-        runs = tables["loss"][tables["loss"]["model"].str.rpartition("-seed")[0] == variant]
+        logs = tables.get("loss", pd.DataFrame({"model": []}))  # only models trained here have one
+        runs = logs.loc[[name.rpartition("-seed")[0] == variant for name in logs["model"]]]
         for _, log in runs.groupby("model"):
             top.plot(log["step"], log["loss"], color=colour("model"), linewidth=1)
             reference = log["reference"].iloc[0]
@@ -109,7 +110,14 @@ def nearest(tables: Tables) -> Plot:
         marker = "osD^v"[earlier.count(colour(name)) % 5]
         earlier.append(colour(name))
         ax.vlines(x, rows["low"], rows["high"], color=colour(name))
-        ax.plot(x, rows["value"], marker, color=colour(name), markersize=4, label=text(name))
+        ax.plot(
+            x,
+            rows["value"],
+            marker,
+            color=colour(name),
+            markersize=4,
+            label=text(algorithm_label(name)),
+        )
     tilt = {"rotation": 25, "ha": "right"} if len(variants) > 5 else {}
     ax.set_xticks(range(len(variants)), [text(variant) for variant in variants], **tilt)
     ax.set(ylabel="mean SPD", yscale="log", xlim=(-0.6, len(variants) - 0.4))

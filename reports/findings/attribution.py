@@ -6,13 +6,12 @@ import pandas as pd
 
 from icl_lens.analyses import claims
 from icl_lens.analyses.evidence import Tables
+from icl_lens.analyses.matching import CLOSE
 from icl_lens.reports.findings.probes import where
 from icl_lens.reports.findings.wording import Finding, fixed, with_interval
 from icl_lens.reports.names import label, layer_span, listing
 
 MOST_NAMED = 4
-CLOSE = 0.2
-"""A step must leave less than this share of a read-out's variance to be called close."""
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
@@ -55,7 +54,7 @@ def _use(tables: Tables) -> Iterator[Finding]:
             claim = f"The model uses {label(target)}, or something that the same directions hold."
         limit = (
             f"In {doubtful} of these {len(cells)} cells, {others} is decoded better, and would "
-            "by itself pass the same test."
+            "by itself give an R² above the floors."
         )
         yield Finding(claim, evidence, limit if doubtful else "")
 
@@ -74,11 +73,19 @@ def _order(verdicts: pd.DataFrame) -> Iterator[Finding]:
     if not moment or not weights:
         return
     order = "before" if moment[0] < weights[0] else "no earlier than"
-    evidence = f"Xᵀy is first found at layer {moment[0]}, and w_OLS at layer {weights[0]}."
+    there = verdicts[(verdicts["k"] == k) & (verdicts["layer"] == moment[0])].set_index("target")
+    claim = f"At k = {k}, Xᵀy is found {order} w_OLS."
+    if pd.notna(there.loc["xty", "may_be"]):  # its lower floor alone could put it first
+        claim = f"At k = {k}, this run does not show whether Xᵀy or w_OLS comes first."
+    evidence = (
+        f"Xᵀy is first found at layer {moment[0]}, where its R² is {fixed(there.loc['xty', 'r2'])} "
+        f"and w_OLS's is {fixed(there.loc['w_ols', 'r2'])}. w_OLS, whose floor is higher, is first "
+        f"found at layer {weights[0]}."
+    )
     if used := claims.layers_reaching(verdicts, "w_ols", k, "used"):
         evidence += f" w_OLS is first used at layer {used[0]}."
     limit = "The order does not show that one is computed from the other."
-    yield Finding(f"At k = {k}, Xᵀy is found {order} w_OLS.", evidence, limit)
+    yield Finding(claim, evidence, limit)
 
 
 def _writers(tables: Tables) -> Iterator[Finding]:
@@ -89,9 +96,10 @@ def _writers(tables: Tables) -> Iterator[Finding]:
     layer = int(needed["read_layer"].iloc[0])
     own = needed[needed["layer"] == layer]
     verb = "written by" if len(own) else "dependent on"
+    needed = pd.concat([own, needed.drop(own.index)])
     names = (own if len(own) else needed)["site"]
     more = [f"{len(names) - MOST_NAMED} more"] * (len(names) > MOST_NAMED)
-    claim = f"Where Xᵀy first appears, it is {verb} {listing([*names[:MOST_NAMED], *more])}."
+    claim = f"What first decodes Xᵀy is {verb} {listing([*names[:MOST_NAMED], *more])}."
     drops = [
         f"{with_interval(r, 'effect')} for {r['site']}" for _, r in needed[:MOST_NAMED].iterrows()
     ]
@@ -112,12 +120,16 @@ def _steps(tables: Tables) -> Finding:
     if matched.empty:
         evidence = "No layer's read-out is nearer to any iterate than to a constant."
         return Finding("No layer matches a step of any algorithm tried.", evidence)
-    close = matched[matched["distance"] < CLOSE]
-    claim = "No layer's read-out is close to a step of any algorithm tried."
-    if len(close):
-        claim = (
-            f"Read-outs are close to steps of iterative solvers at {layer_span(close['layer'])}."
-        )
+    # Any good predictor matches every solver's limit, so only earlier steps say anything.
+    close = matched[(matched["distance"] < CLOSE) & (matched["algorithm"] == "gd")]
+    partway = close[~close["at_limit"]]
+    claim = "No layer's read-out is close to a step of GD or Newton's iteration."
+    if partway["steps"].nunique() > 1:
+        claim = f"At {layer_span(partway['layer'])}, read-outs are close to unfinished solvers."
+    elif len(close):
+        step = "GD's limit, OLS" if partway.empty else f"step {partway['steps'].iloc[0]} of GD"
+        layers = layer_span((close if partway.empty else partway)["layer"])
+        claim = f"No run of steps is seen: at {layers}, the read-out is close to {step}."
     sentences = []
     for name in ("gd", "newton"):
         own = matched[matched["algorithm"] == name]

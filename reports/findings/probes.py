@@ -7,6 +7,7 @@ import pandas as pd
 from icl_lens.analyses.evidence import R2_MARGIN, Tables, decodable
 from icl_lens.reports.findings.wording import Finding, fixed, with_interval
 from icl_lens.reports.names import label, layer_span, listing
+from icl_lens.tasks.iterates import FAMILIES
 
 FLOORS = {
     "untrained": "an untrained model",
@@ -47,7 +48,10 @@ def _target(target: str, by_head: dict[str, pd.DataFrame], probes: pd.DataFrame)
     evidence = " ".join(_head(head, cells) for head, cells in by_head.items())
     if not found:
         claim = f"{name} does not beat its floor at any layer or k tried."
-        return Finding(claim, evidence, f"That is no proof of absence. {_missing(probes)}".strip())
+        limit = "That is no proof of absence."
+        if all((c.groupby("k")["floor_r2"].max() > 1 - R2_MARGIN).all() for c in by_head.values()):
+            limit = "Its floor is so near 1 that even a perfect probe may fail to beat it."
+        return Finding(claim, evidence, f"{limit} {_missing(probes)}".strip())
     head, cells = next(iter(found.items()))
     how = "linearly" if head == "linear" else "by an MLP" + " only" * ("linear" in by_head)
     ks = sorted(set(cells["k"]))
@@ -56,10 +60,17 @@ def _target(target: str, by_head: dict[str, pd.DataFrame], probes: pd.DataFrame)
     single = cells[cells["single"]]
     if single.empty:
         claim += ", but only by pooling tokens."
-        limit = "No single token holds it, so it may be the probe that adds it up."
+        limit = (
+            f"For the {label(head)} head no single token holds it: the probe may be adding it up."
+        )
     else:
         claim += f"; from a single token, first at layer {single['layer'].min()}."
         limit = f"A single token holds it at {where(single)}."
+    if (doubtful := cells[cells["may_be"].notna()]).size:
+        rivals = listing(map(label, sorted(set(doubtful["may_be"]))))
+        limit += f" At {where(doubtful)}, {rivals} is decoded better and could account for it."
+    if target.partition(":")[0] in FAMILIES:
+        limit += " Neighbouring steps decode one another, so this does not place the step."
     if "fixed_w" in set(probes["control"]):
         twin = probes[(probes["control"] == "fixed_w") & (probes["head"] == head)]
         limit += f" A model trained with w fixed reaches {fixed(twin['r2'].max())}."
@@ -77,6 +88,12 @@ def _head(head: str, cells: pd.DataFrame) -> str:
 
 
 def _missing(probes: pd.DataFrame) -> str:
+    layers, sentences = set(probes["layer"]), []
+    if len(layers) <= max(layers):
+        sentences.append(
+            f"Only {layer_span(layers)} {'were' if len(layers) > 1 else 'was'} probed."
+        )
     absent = ["an untrained model"] * ("untrained" not in set(probes["control"]))
-    absent += ["layer 0"] * (0 not in set(probes["layer"]))
-    return f"This run did not probe {' or '.join(absent)}, so that floor is missing." * bool(absent)
+    if absent := absent + ["layer 0"] * (0 not in layers):
+        sentences.append(f"The floor from {' and from '.join(absent)} is missing.")
+    return " ".join(sentences)

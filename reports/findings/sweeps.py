@@ -8,7 +8,7 @@ import pandas as pd
 from icl_lens.analyses.evidence import Tables
 from icl_lens.reports.findings.probes import where
 from icl_lens.reports.findings.wording import Finding, small
-from icl_lens.reports.names import label, listing
+from icl_lens.reports.names import algorithm_label, label, listing
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
@@ -27,7 +27,7 @@ def findings(tables: Tables) -> Iterator[Finding]:
 def _nearest(variant: str, table: pd.DataFrame) -> Finding:
     chosen = table[table["nearest"]].sort_values("value", kind="stable")
     answers = chosen.groupby("model")["reference"].agg(
-        lambda names: " or ".join(sorted(map(label, names)))
+        lambda names: " or ".join(sorted(map(algorithm_label, names)))
     )
     parts = [f"{name} ({_seeds(n, len(answers))})" for name, n in Counter(answers).most_common()]
     least = chosen.groupby("model")["value"].min()
@@ -56,19 +56,20 @@ def _replicates(variant: str, cells: pd.DataFrame) -> Finding:
 def _appears(variant: str, table: pd.DataFrame) -> Iterator[Finding]:
     k = table["k"].max()
     for target, rows in table[table["k"] == k].groupby("target"):
-        n_seeds, found = int(rows["final"].sum()), rows[rows["found"]]
-        name = f"In {variant}, {label(target)}"
+        n_seeds, found = rows["seed"].nunique(), rows[rows["found"]]
+        name = f"In {variant}, by the {label(rows['head'].iloc[0])} head, {label(target)}"
         if found.empty:
             yield Finding(
                 f"{name} never beats its floors at k = {k}.", "", "That is no proof of absence."
             )
-        elif rows["step"].nunique() > 1:
-            first = found.groupby("seed")["step"].min()
+        elif rows["step"].nunique() > 1 and found["step"].notna().any():
+            first = found.groupby("seed")["step"].min().dropna()
             steps = [f"{step} ({_seeds(n, n_seeds)})" for step, n in sorted(Counter(first).items())]
-            evidence = f"The steps analysed were {listing(sorted(set(rows['step'])))}, at k = {k}."
+            analysed = listing(sorted(set(rows["step"].dropna())))
+            evidence = f"The steps analysed were {analysed}, at k = {k}."
             yield Finding(f"{name} first beats its floors at step {listing(steps)}.", evidence)
         else:
-            counts = sorted(Counter(found["first_layer"]).items())
+            counts = sorted(Counter(found.groupby("seed")["first_layer"].last()).items())
             layers = [f"{layer} ({_seeds(n, n_seeds)})" for layer, n in counts]
             yield Finding(
                 f"{name} is first found at layer {listing(layers)}.", f"That is at k = {k}."

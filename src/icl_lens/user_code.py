@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import os
 import sys
 import sysconfig
 import traceback
@@ -84,26 +85,30 @@ def user_function(value: Named) -> UserFunction:
     module.__file__ = str(path)
     if str(path.parent) not in sys.path:  # as `python file.py` would, so its neighbours import
         sys.path.append(str(path.parent))
-    with blaming(str(file)):
-        exec(compile(source, path, "exec"), vars(module))
+    earlier = _forget_neighbours(path.parent)  # so that an edited one is read again
+    try:
+        with blaming(str(file)):
+            exec(compile(source, path, "exec"), vars(module))
+    finally:
+        imported = _forget_neighbours(path.parent)
+        sys.modules.update(earlier | imported)
     if not callable(getattr(module, name, None)):
         defined = [k for k, v in vars(module).items() if inspect.isfunction(v)]
         raise unknown(f"function in {file}:", name, defined)
-    neighbours = sorted(_neighbours(module, path.parent, set()))
-    digest = hashlib.sha256(b"".join([source, *(p.read_bytes() for p in neighbours)])).hexdigest()
+    sources = (Path(str(imported[key].__file__)).read_bytes() for key in sorted(imported))
+    digest = hashlib.sha256(b"".join([source, *sources])).hexdigest()
     return UserFunction(name, getattr(module, name), digest)
 
 
-def _neighbours(module: types.ModuleType, folder: Path, seen: set[Path]) -> set[Path]:
-    """The files in `folder` that `module` imports from, directly or through one another."""
-    for value in list(vars(module).values()):
-        other = value if inspect.ismodule(value) else inspect.getmodule(value)
-        file = Path(getattr(other, "__file__", None) or "")
-        is_theirs = file.is_relative_to(folder) and not str(file).startswith(_LIBRARIES)
-        if other and is_theirs and file not in seen and not other.__name__.startswith("icl_lens"):
-            seen.add(file)
-            _neighbours(other, folder, seen)
-    return seen
+def _forget_neighbours(folder: Path) -> dict[str, types.ModuleType]:
+    """Takes out of `sys.modules` whatever was imported from beside a user's file."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__") or ""
+        homes = (f"{folder / top}.py", f"{folder / top}{os.sep}")
+        if top != "icl_lens" and file.startswith(homes) and not file.startswith(_LIBRARIES):
+            found[name] = sys.modules.pop(name)
+    return found
 
 
 @contextmanager

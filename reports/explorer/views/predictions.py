@@ -8,7 +8,7 @@ from icl_lens.reports.explorer.drawing import Json, View, figure, highlight, lin
 from icl_lens.reports.explorer.prompt import prompt_of
 from icl_lens.reports.explorer.state import State
 from icl_lens.reports.explorer.workspace import Workspace
-from icl_lens.reports.names import INK
+from icl_lens.reports.names import INK, algorithm_label, colour
 from icl_lens.tasks.algorithms import algorithm, best_known
 from icl_lens.tasks.iterates import FAMILIES, stable_step_size
 from icl_lens.tasks.prompts import Prompts
@@ -34,7 +34,9 @@ def view(state: State, workspace: Workspace) -> View:
         n: algorithm(n, model.task, model.n_points).predict(prompt.x, prompt.y)[0] for n in names
     }
     lines = [line("model", ks, traced.predictions), line(names[0], ks, answers[names[0]])]
-    lines += [line(name, ks, answers[name], visible="legendonly") for name in names[1:]]
+    lines += [
+        line(algorithm_label(n), ks, answers[n], colour(n), visible="legendonly") for n in names[1:]
+    ]
 
     eta = stable_step_size(model.n_points - 1, model.n_dims)
     depth = [line("model", range(model.n_layers + 1), traced.by_layer)]

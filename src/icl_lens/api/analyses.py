@@ -13,6 +13,7 @@ from icl_lens.analyses.attribution import checked_step_size, run_attribution
 from icl_lens.analyses.behaviour import Comparison, compare_behaviour
 from icl_lens.analyses.validation import N_PROMPTS, N_ROTATIONS, K, run_validation
 from icl_lens.api.shared import Folder, check_positive, into, listed, record
+from icl_lens.errors import InputError
 from icl_lens.journal import Journal, tables
 from icl_lens.models.catalogue import shipped
 from icl_lens.models.interface import Model
@@ -49,6 +50,8 @@ def probe(
     """
     check_positive(max_memory=max_memory)
     if isinstance(model, str | Path) and str(model).lower().endswith(".npz"):
+        if fixed_w is not None:
+            raise InputError("The fixed_w control needs a live model, not recorded activations.")
         subject = of_recording(Path(model), n_prompts, seed, pick_device(device or "cpu"))
     else:
         subject = _subject(load(model, device=device), n_prompts, seed, fixed_w)

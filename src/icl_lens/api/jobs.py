@@ -49,9 +49,9 @@ class Analysing:
 
     @property
     def commands(self) -> list[str]:
-        """`attribute` probes with the linear head, and `report` with both."""
+        """`probe` and `attribute` would each write probe tables, so together they are `report`."""
         run = self.sweep.analysis.run
-        return ["report"] if len(run) == 3 else sorted(run)
+        return ["report"] if {"probe", "attribute"} <= set(run) else sorted(run)
 
     def key(self) -> str:
         """A hash of the weights, the settings, and the code of every custom function."""

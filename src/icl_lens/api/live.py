@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from icl_lens.analyses.answers import answer_queries, scale_warnings
+from icl_lens.analyses.answers import answer_queries, prompt_warnings
 from icl_lens.analyses.inspection import draw, relabel
 from icl_lens.api.shared import check_positive, record
 from icl_lens.errors import in_range
@@ -66,7 +66,7 @@ def predict(model: Source, file: str | Path, *, device: str | None = None) -> Re
     loaded = load(model, device=device)
     prompts = read_prompts(Path(file), loaded.n_dims)
     table = answer_queries(loaded, prompts, str(file))
-    notes = scale_warnings(loaded, prompts)
+    notes = prompt_warnings(loaded, prompts)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     run = record("predict", loaded, None, {"file": Path(file).name}, notes)

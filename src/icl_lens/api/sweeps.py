@@ -16,7 +16,7 @@ from icl_lens.locks import locked
 from icl_lens.models.loading import pick_device
 from icl_lens.models.training import check_fits
 from icl_lens.probes.splits import Split
-from icl_lens.probes.targets import target
+from icl_lens.probes.targets import check_defined, target
 from icl_lens.progress import progress
 from icl_lens.reports.folder import from_csv, run_record
 from icl_lens.reports.result import Result
@@ -100,6 +100,8 @@ def _check(settings: SweepFile, training: Training) -> None:
     if settings.analysis.n_prompts:
         Split.around(settings.analysis.n_prompts).check_enough(recipe.model.d_model)
     for name in settings.grid.targets:
+        for k in settings.grid.k:
+            check_defined(name, task, k)
         target(name, task, n_points)
     for name in settings.analysis.to:
         algorithm(name, task, n_points)
