@@ -8,11 +8,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from icl_lens.analyses.sites import decoder
 from icl_lens.models.components import components
 from icl_lens.models.interface import Model, overwrite
 from icl_lens.probes.activations import layer_stream
 from icl_lens.probes.intervals import Scorer
+from icl_lens.probes.subspace import decoder
+from icl_lens.probes.targets import target
 from icl_lens.tasks.functions import Task
 from icl_lens.tasks.prompts import Prompts, stream
 
@@ -60,14 +61,29 @@ def many_streams(model: Model, layer: int) -> Float[Tensor, "batch position d_mo
     return resid[:]
 
 
-def principal_plane(
-    resid: Float[Tensor, "batch d_model"], own: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`resid` and one more vector on its first two principal axes, and their variance shares."""
-    mean = resid.mean(0)
-    _, sizes, axes = torch.linalg.svd(resid - mean, full_matrices=False)
+@lru_cache(maxsize=16)
+def many_values(model: Model, name: str, k: int) -> Float[Tensor, "batch output"]:
+    return target(name, model.task, model.n_points)(many(model), k)
+
+
+@dataclass(frozen=True)
+class Plane:
+    """The first two principal axes of one token's stream, over many prompts."""
+
+    mean: Float[Tensor, " d_model"]
+    axes: Float[Tensor, "2 d_model"]
+    shares: Float[Tensor, " 2"]
+
+    def __call__(self, resid: Float[Tensor, "... d_model"]) -> Float[Tensor, "... 2"]:
+        return (resid.to(self.mean) - self.mean) @ self.axes.T
+
+
+@lru_cache(maxsize=16)
+def principal_plane(model: Model, layer: int, position: int) -> Plane:
+    resid = many_streams(model, layer)[:, position]
+    _, sizes, axes = torch.linalg.svd(resid - resid.mean(0), full_matrices=False)
     shares = sizes.square() / sizes.square().sum().clamp(min=1e-30)
-    return (resid - mean) @ axes[:2].T, (own - mean) @ axes[:2].T, shares[:2]
+    return Plane(resid.mean(0), axes[:2], shares[:2])
 
 
 @lru_cache(maxsize=32)

@@ -14,11 +14,10 @@ from icl_lens.probes.activations import Activations, layer_stream
 from icl_lens.probes.intervals import Scorer
 from icl_lens.probes.ridge import fit_affine
 from icl_lens.probes.splits import Split
+from icl_lens.probes.subspace import decoder, orthonormal
 from icl_lens.probes.targets import Target
 from icl_lens.progress import progress
 from icl_lens.tasks.prompts import Prompts
-
-SUBSPACE_RIDGE = 1e-6
 
 Positions = Mapping[tuple[int, int], Sequence[int]]
 """The positions to intervene at, by k and layer."""
@@ -50,27 +49,6 @@ class Fitted:
         parts = (tensors[f"{part}/{key}"].to(resid) for part in ("left", "right", "bias"))
         erased: Tensor = LeaceEraser(*parts)(resid)
         return erased
-
-
-def decoder(
-    resid: Float[Tensor, "batch d_model"], values: Float[Tensor, "batch output"]
-) -> Float[Tensor, "d_model output"]:
-    """The directions that a linear probe reads, in float64.
-
-    The activations are centred and not standardised, so the directions live in the stream's own
-    geometry. The directions that the target *predicts* would drag in whatever correlates with it.
-    """
-    x, y = resid.double() - resid.double().mean(0), values.double() - values.double().mean(0)
-    gram = x.T @ x
-    gram.diagonal().add_(SUBSPACE_RIDGE * gram.diagonal().mean() + 1e-30)
-    weight: Tensor = torch.linalg.solve(gram, x.T @ y)
-    return weight
-
-
-def orthonormal(directions: Float[Tensor, "d_model output"]) -> Float[Tensor, "d_model rank"]:
-    axes, sizes, _ = torch.linalg.svd(directions, full_matrices=False)
-    basis: Tensor = axes[:, sizes > 1e-6 * sizes[0]]
-    return basis.float()
 
 
 def fit_sites(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -10,10 +10,10 @@ from icl_lens.errors import InputError, unknown
 from icl_lens.probes import fitted
 from icl_lens.probes.fitted import Probes
 from icl_lens.reports import folder as stored
-from icl_lens.reports.figures.canvas import Chart, Plot
 from icl_lens.reports.findings.summary import findings
-from icl_lens.reports.page import notebook_view, report_page
-from icl_lens.reports.sections import sections
+
+if TYPE_CHECKING:  # drawing is imported on first use: it is slow, and not all commands draw
+    from icl_lens.reports.figures.canvas import Chart, Plot
 
 MAIN = {
     "report": ("probes", "probe-maps"),
@@ -58,7 +58,7 @@ class Result:
         """Whether `save` writes `report.html` and every figure, or only the main figure."""
         return self.run["command"] in WITH_PAGE
 
-    def plot(self, name: str | None = None) -> Plot:
+    def plot(self, name: str | None = None) -> "Plot":
         """A matplotlib figure: the main one, or one of `figures`."""
         return self._chart(name).draw()
 
@@ -75,13 +75,17 @@ class Result:
             pictures[chart.name] = files[f"figures/{chart.name}.png"] = figure.render("png")
             files[f"figures/{chart.name}.pdf"] = figure.render("pdf")
         if self.has_page:
+            from icl_lens.reports.page import report_page
+
             files["report.html"] = report_page(self.tables, self.run, pictures)
         stored.write_folder(Path(folder), self.run, files)
 
-    def _charts(self) -> dict[str, Chart]:
+    def _charts(self) -> dict[str, "Chart"]:
+        from icl_lens.reports.sections import sections
+
         return {chart.name: chart for charts in sections(self.tables).values() for chart in charts}
 
-    def _chart(self, name: str | None) -> Chart:
+    def _chart(self, name: str | None) -> "Chart":
         charts = self._charts()
         name = name or MAIN[self.run["command"]][1] or next(iter(charts), "")
         if name not in charts:
@@ -93,6 +97,8 @@ class Result:
         return f"<Result of {self.run['command']}: {sizes}>"
 
     def _repr_html_(self) -> str:
+        from icl_lens.reports.page import notebook_view
+
         return notebook_view(self.tables, self.table, self._chart(None))
 
 

@@ -71,7 +71,7 @@ AFTER = {"after": (0, "after", "y"), "before": (0, "before", "y")}
             {
                 "norms": (0, None, "z"),
                 "activation[:15].T": (1, None, "z"),
-                "plane[:600, 0]": (2, None, "x"),
+                "plane[:400, 0]": (2, None, "x"),
             },
         ),
         (PROMPT | {"view": "attention"}, {"patterns[0]": (0, None, "z")}),

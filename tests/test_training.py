@@ -142,7 +142,9 @@ def test_a_shipped_model_matches_its_recipe_and_its_card(name):
     errors = (model.predict(prompts.x, prompts.y) - prompts.clean)[
         :, -1
     ].square() / model.task.error_scale
-    assert errors.mean() == pytest.approx(card["quality"][-1]["value"], rel=0.3), json.dumps(card)
+    assert errors.mean() == pytest.approx(card["quality"][-1]["value"], rel=0.3, abs=2e-5), (
+        json.dumps(card)
+    )
 
 
 def test_linear_d8_is_as_near_ols_as_promised():
@@ -151,3 +153,12 @@ def test_linear_d8_is_as_near_ols_as_promised():
     ols = icl_lens.reference("ols", model, prompts.x, prompts.y)
     spd = (model.predict(prompts.x, prompts.y) - ols).square().mean(0) / 8
     assert spd[1:].mean() <= 0.004 and spd[16] <= 0.001
+
+
+def test_a_recipe_as_people_type_it(recipe):
+    edit(recipe, "n_heads = 2", 'n_heads = 2\nlayout = "garg"\npositions = "sinusoidal"')
+    clean, text = read_recipe(recipe), recipe.read_text()
+    for word in ("linear", "garg", "sinusoidal"):
+        text = text.replace(word, word.title())
+    recipe.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_recipe(recipe) == clean

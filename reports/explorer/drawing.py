@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import seaborn as sns
-from matplotlib.colors import to_hex
 from torch import Tensor
 
-from icl_lens.reports.figures.canvas import R2_COLOURS, SIGNED_COLOURS
 from icl_lens.reports.names import VERMILION, colour, label
 
 Json = dict[str, Any]
 
+# Close to the report's colour maps. Importing seaborn for them would delay the first page.
 RISING, SIGNED = (
-    [[i / 16, to_hex(sns.color_palette(name, as_cmap=True)(i / 16))] for i in range(17)]
-    for name in (R2_COLOURS, SIGNED_COLOURS)
+    [[i / (len(shades) - 1), shade] for i, shade in enumerate(shades)]
+    for shades in (
+        ["#f7fcf9", "#8bdab2", "#40b7ad", "#348fa7", "#37659e", "#413d7b", "#2e1e3c", "#0b0405"],
+        ["#2369bd", "#9baecb", "#faf5f5", "#d39794", "#a9373b"],
+    )
 )
-RISING[0][1] = "#f7fcf9"  # paler still, since most attention weights are zero
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,15 @@ def figure(
     **layout: Any,
 ) -> Json:
     """`selects` says what a click's x and y choose, as in `token layer`."""
-    axis = {"automargin": True, "zeroline": False, "gridcolor": "#eee"}
+    right = 75 if traces[0]["type"] == "heatmap" else 130  # for a colour bar, or a legend
+    axis = {"zeroline": False, "gridcolor": "#eee"}
     layout["xaxis"] = {**axis, "title": {"text": x}, **layout.get("xaxis", {})}
     layout["yaxis"] = {**axis, "title": {"text": y}, **layout.get("yaxis", {})}
     frame = {
         "title": {"text": title, "x": 0.01, "xref": "container", "font": {"size": 14}},
         "height": height,
-        "margin": {"l": 55, "r": 15, "t": 36, "b": 40},
+        # Margins that fit themselves to the labels would draw every figure twice.
+        "margin": {"l": 70, "r": right, "t": 36, "b": 52, "autoexpand": False},
         "font": {"family": "system-ui, sans-serif", "size": 11},
         "meta": selects,
     }

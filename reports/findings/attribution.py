@@ -8,7 +8,7 @@ from icl_lens.analyses import claims
 from icl_lens.analyses.evidence import Tables
 from icl_lens.analyses.matching import CLOSE
 from icl_lens.reports.findings.probes import where
-from icl_lens.reports.findings.wording import Finding, fixed, with_interval
+from icl_lens.reports.findings.wording import Finding, fixed, small, with_interval
 from icl_lens.reports.names import label, layer_span, listing
 
 MOST_NAMED = 4
@@ -99,7 +99,7 @@ def _writers(tables: Tables) -> Iterator[Finding]:
     needed = pd.concat([own, needed.drop(own.index)])
     names = (own if len(own) else needed)["site"]
     more = [f"{len(names) - MOST_NAMED} more"] * (len(names) > MOST_NAMED)
-    claim = f"What first decodes Xᵀy is {verb} {listing([*names[:MOST_NAMED], *more])}."
+    claim = f"Where Xᵀy is first decoded, it is {verb} {listing([*names[:MOST_NAMED], *more])}."
     drops = [
         f"{with_interval(r, 'effect')} for {r['site']}" for _, r in needed[:MOST_NAMED].iterrows()
     ]
@@ -136,7 +136,7 @@ def _steps(tables: Tables) -> Finding:
         if own.empty:
             continue
         counts = ["converged" if row.at_limit else str(row.steps) for row in own.itertuples()]
-        distances = sorted({fixed(own["distance"].min()), fixed(own["distance"].max())})
+        distances = dict.fromkeys(small(d) for d in (own["distance"].min(), own["distance"].max()))
         sentences.append(
             f"{label(name)} steps at {layer_span(own['layer'])}: {', '.join(counts)} "
             f"(distance {' to '.join(distances)}).{_growth(tables, name)}"

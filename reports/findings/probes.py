@@ -53,10 +53,12 @@ def _target(target: str, by_head: dict[str, pd.DataFrame], probes: pd.DataFrame)
             limit = "Its floor is so near 1 that even a perfect probe may fail to beat it."
         return Finding(claim, evidence, f"{limit} {_missing(probes)}".strip())
     head, cells = next(iter(found.items()))
-    how = "linearly" if head == "linear" else "by an MLP" + " only" * ("linear" in by_head)
+    how = f"{name} can be decoded linearly," if head == "linear" else f"An MLP decodes {name}"
+    if head != "linear" and "linear" in by_head:
+        how = f"{name} does not beat its floor with the linear head. An MLP decodes it"
     ks = sorted(set(cells["k"]))
-    some = "" if len(ks) == probes["k"].nunique() else f" (only at k = {listing(ks)})"
-    claim = f"{name} can be decoded {how}, first at layer {cells['layer'].min()}{some}"
+    some = "" if len(ks) == probes["k"].nunique() else f" (at k = {listing(ks)} alone)"
+    claim = f"{how} first at layer {cells['layer'].min()}{some}"
     single = cells[cells["single"]]
     if single.empty:
         claim += ", but only by pooling tokens."

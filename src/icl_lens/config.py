@@ -36,15 +36,16 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def parse(kind: type[C], values: Any, source: object) -> C:
     """`values` as a `kind`, or one error that lists every bad key in `source`."""
+    schema = kind.model_json_schema()
     try:
-        return kind.model_validate(values)
+        return kind.model_validate(_lowered(values, _choices(schema)))
     except ValidationError as error:
         problems = []
         for problem in error.errors():
             key = ".".join(_typed_path(values, problem["loc"]))
             if problem["type"] == "extra_forbidden":
                 *table, typed = problem["loc"]
-                valid = _keys(kind.model_json_schema(), table)
+                valid = _keys(schema, table)
                 hint = nearest(str(typed), valid) or f" Valid keys: {', '.join(valid)}."
                 problems.append(f"unknown key '{key}'.{hint}")
             elif problem["type"] == "missing":
@@ -54,6 +55,27 @@ def parse(kind: type[C], values: Any, source: object) -> C:
                 got = "" if isinstance(problem["input"], dict) else f", got {problem['input']!r}"
                 problems.append(f"{key + ': ' if key else ''}{cause}{got}.")
         raise InputError(f"{source}: {' '.join(problems)}") from None
+
+
+def _choices(schema: dict[str, Any]) -> set[str]:
+    """The keys whose value is one of a fixed set of words, or a list of such."""
+    keys = set()
+    for part in (schema, *schema.get("$defs", {}).values()):
+        for key, field in part.get("properties", {}).items():
+            field = field.get("items", field)
+            if "$ref" in field:
+                field = schema["$defs"][field["$ref"].rpartition("/")[2]]
+            if "enum" in field or "const" in field:
+                keys.add(key)
+    return keys
+
+
+def _lowered(values: Any, choices: set[str], key: str = "") -> Any:
+    if isinstance(values, dict):
+        return {name: _lowered(value, choices, name) for name, value in values.items()}
+    if isinstance(values, list):
+        return [_lowered(value, choices, key) for value in values]
+    return values.lower() if key in choices and isinstance(values, str) else values
 
 
 def _keys(schema: dict[str, Any], location: list[int | str]) -> list[str]:

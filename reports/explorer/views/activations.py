@@ -5,12 +5,14 @@ from torch import Tensor
 
 from icl_lens.analyses import inspection
 from icl_lens.errors import InputError
-from icl_lens.probes.targets import default_targets, target
+from icl_lens.probes.targets import default_targets
 from icl_lens.reports.explorer.drawing import SIGNED, Json, View, figure, heat, outline, plain, safe
 from icl_lens.reports.explorer.prompt import prompt_of
 from icl_lens.reports.explorer.state import State
 from icl_lens.reports.explorer.workspace import Workspace
 from icl_lens.reports.names import INK
+
+N_SHOWN = 400
 
 
 def view(state: State, workspace: Workspace) -> View:
@@ -85,13 +87,12 @@ def _among_many(state: State, own: Tensor) -> Json:
     model = state.model
     if state.target not in default_targets(model.task):
         raise InputError(f"the values of '{state.target}' are not stored with its probes.")
-    values = target(state.target, model.task, model.n_points)(
-        inspection.many(model), state.target_k
-    )
+    values = inspection.many_values(model, state.target, state.target_k)[:N_SHOWN]
     if state.output > values.shape[1]:
         raise InputError(f"{state.target} has only {values.shape[1]} components.")
-    resid = inspection.many_streams(model, state.layer)[:, state.token]
-    plane, here, shares = inspection.principal_plane(resid, own.float())
+    project = inspection.principal_plane(model, state.layer, state.token)
+    plane = project(inspection.many_streams(model, state.layer)[:N_SHOWN, state.token])
+    here, shares = project(own), project.shares
     name = f"{safe(state.target)}[{state.output}]"
     shades = {
         "color": plain(values[:, state.output - 1]),
@@ -101,8 +102,7 @@ def _among_many(state: State, own: Tensor) -> Json:
     }
     shades["line"] = {"color": "#999", "width": 0.4}
     shades["colorbar"] = {"thickness": 10, "title": {"text": name}}
-    shown = slice(0, 600)
-    cloud = {"x": plain(plane[shown, 0]), "y": plain(plane[shown, 1]), "marker": shades}
+    cloud = {"x": plain(plane[:, 0]), "y": plain(plane[:, 1]), "marker": shades}
     cloud["hovertemplate"] = "%{x:.4g}, %{y:.4g}: %{marker.color:.4g}<extra></extra>"
     star = {"x": plain(here[:1]), "y": plain(here[1:]), "name": "this prompt"}
     star["marker"] = {"symbol": "star", "size": 15, "color": INK}

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from icl_lens.analyses import inspection
 from icl_lens.analyses.inspection import MANY_SEED, N_FOR_FITTING, N_FOR_MEANS, N_MANY, Hook
-from icl_lens.analyses.sites import SUBSPACE_RIDGE
 from icl_lens.errors import InputError
 from icl_lens.models.components import components
+from icl_lens.probes.subspace import SUBSPACE_RIDGE
 from icl_lens.probes.targets import default_targets, target
 from icl_lens.reports.explorer.drawing import Json, View, figure, highlight, line
 from icl_lens.reports.explorer.prompt import prompt_of
@@ -124,7 +124,7 @@ def _write(state: State, prompt: Prompts) -> Change:
         raise InputError(f"The values of '{state.target}' are not stored with its probes.")
     chosen = target(state.target, model.task, model.n_points)
     truth, place = (
-        chosen(inspection.many(model), k),
+        inspection.many_values(model, state.target, k),
         f"layer {state.layer} at {state.tokens[state.token]}",
     )
     if len(state.weights or ()) != truth.shape[1]:
