@@ -96,7 +96,8 @@ class _Batch:
         s, w_in, b_in, w_out, weight, bias = self._unpack(flat, rows)
         z = pool(s, centred).contiguous()
         output = torch.baddbmm(bias, z, weight).baddbmm(gelu(torch.baddbmm(b_in, z, w_in)), w_out)
-        return (output - self.targets[:, prompts][rows]).square().mean((1, 2))
+        errors: Tensor = output - self.targets[:, prompts][rows]
+        return errors.square().mean((1, 2))
 
     def train(self) -> list[Fit]:
         split, stream = self.fitter.split, self.fitter.stream

@@ -52,7 +52,7 @@ def figure(
     **layout: Any,
 ) -> Json:
     """`selects` says what a click's x and y choose, as in `token layer`."""
-    right = 75 if traces[0]["type"] == "heatmap" else 130  # for a colour bar, or a legend
+    right = 75 if traces[0]["type"] == "heatmap" else 150  # for a colour bar, or a legend
     axis = {"zeroline": False, "gridcolor": "#eee"}
     layout["xaxis"] = {**axis, "title": {"text": x}, **layout.get("xaxis", {})}
     layout["yaxis"] = {**axis, "title": {"text": y}, **layout.get("yaxis", {})}

@@ -69,7 +69,8 @@ def band(
     """A line, with `low` to `high` as its band."""
     table = table.sort_values(x)
     xs, ys, low, high = (table[column].astype(float) for column in (x, y, "low", "high"))
-    style = {"marker": "o", "markersize": 2.5} | style
+    style.setdefault("marker", "o")
+    style.setdefault("markersize", 2.5)
     ax.plot(xs, ys, color=colour, label=text(name), **style)
     ax.fill_between(xs, low, high, color=colour, alpha=0.2, linewidth=0)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
