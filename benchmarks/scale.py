@@ -16,7 +16,10 @@ def _probe(scratch: Path, model: object, n_prompts: int, *options: str) -> tuple
 
 
 def more_prompts(scratch: Path) -> None:
-    (usual, _), (many, peak) = (_probe(scratch, "linear-d8", n) for n in (10_000, 100_000))
+    """Three layers: each is probed in turn, in the same memory."""
+    (usual, _), (many, peak) = (
+        _probe(scratch, "linear-d8", n, "--layers", "0-2") for n in (10_000, 100_000)
+    )
     show("linear probes on 100,000 prompts", many, usual, "on 10,000", f"Peak {peak:.2f} GB.")
 
 

@@ -31,6 +31,11 @@ def chunks(n_prompts: int, n_tokens: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, n_prompts, size)]
 
 
+def classic_hooks(n_layers: int) -> list[str]:
+    """TransformerLens's names for layers 0 to `n_layers`."""
+    return ["blocks.0.hook_resid_pre", *(f"blocks.{i}.hook_resid_post" for i in range(n_layers))]
+
+
 def with_query(x: Tensor, y: Tensor, query: Float[Tensor, "batch dim"]) -> tuple[Tensor, Tensor]:
     """A context and one more point, whose label is a placeholder that no prediction sees."""
     return torch.cat([x, query[:, None]], dim=1), torch.nn.functional.pad(y, (0, 1))

@@ -13,7 +13,7 @@ from icl_lens.journal import digest
 from icl_lens.models.architecture import Architecture
 from icl_lens.models.blocks import Attention, Block, LayerNorm, Mask, Resid, norm
 from icl_lens.models.components import components
-from icl_lens.models.interface import Array, Model, Run, chunks, with_query
+from icl_lens.models.interface import Array, Model, Run, chunks, classic_hooks, with_query
 from icl_lens.tasks.functions import Task
 from icl_lens.tasks.prompts import stream
 
@@ -42,8 +42,7 @@ class Transformer(Model):
             self.unembed = nn.Linear(arch.d_model, 1)
         self.mask: Tensor
         self.register_buffer("mask", attention_mask(n_positions, arch.bottleneck), persistent=False)
-        self.layer_hooks = ["blocks.0.hook_resid_pre"]
-        self.layer_hooks += [f"blocks.{i}.hook_resid_post" for i in range(arch.n_layers)]
+        self.layer_hooks = classic_hooks(arch.n_layers)
         self.setup()  # type: ignore[no-untyped-call]
 
     def compute(self, x: Tensor, y: Tensor, mask: Mask | None = None) -> Tensor:

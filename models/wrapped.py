@@ -12,7 +12,7 @@ from transformer_lens.hook_points import HookPoint
 
 from icl_lens.errors import InputError, nearest
 from icl_lens.journal import digest
-from icl_lens.models.interface import Model
+from icl_lens.models.interface import Model, classic_hooks
 from icl_lens.tasks.functions import Task
 from icl_lens.tasks.layouts import Layout
 from icl_lens.tasks.prompts import stream
@@ -23,7 +23,7 @@ Tap = Callable[[str, Any], Any]
 
 
 class Wrapped(Model):
-    """Layer ℓ is the hook point `hook_layers.ℓ`. The user's module keeps no hook of ours."""
+    """Its layers have the classic hook names. The user's module keeps no hook of ours."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Wrapped(Model):
         self._example = (x, torch.randn(3, n_points, generator=generator).to(self._like))
         n_calls = self._survey()
         self.hook_layers = nn.ModuleList(HookPoint() for _ in range(n_calls))
-        self.layer_hooks = [f"hook_layers.{layer}" for layer in range(n_calls)]
+        self.layer_hooks = classic_hooks(n_calls - 1)
         # `setup` would also set `.name` on each of the user's submodules.
         self.hook_dict = {}
         for hook_name, point in zip(self.layer_hooks, self.hook_layers, strict=True):

@@ -37,9 +37,9 @@ def test_a_wrapped_net_is_read_patched_and_left_as_it_was():
     output, cache = model.run_with_cache(prompts.x, prompts.y)
     assert net.training and not any(module._forward_hooks for module in net.modules())
     assert torch.equal(output, net.eval()(prompts.x, prompts.y))
-    assert (model.n_layers, model.d_model, cache["hook_layers.1"].shape) == (2, 8, (4, 10, 8))
+    assert (model.n_layers, model.d_model, cache["resid_post", 0].shape) == (2, 8, (4, 10, 8))
     patched = model.run_with_hooks(
-        prompts.x, prompts.y, fwd_hooks=[("hook_layers.2", lambda r, hook: 0 * r)]
+        prompts.x, prompts.y, fwd_hooks=[("blocks.1.hook_resid_post", lambda r, hook: 0 * r)]
     )
     assert torch.allclose(patched, net.out.bias)
 

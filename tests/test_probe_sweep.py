@@ -209,3 +209,11 @@ def test_bad_recordings(recording, change, message):
     np.savez(recording, **arrays)
     with pytest.raises(InputError, match=message):
         icl_lens.probe(recording, heads="linear", k=8)
+
+
+def test_a_shipped_model_brings_its_fixed_w_twin():
+    table = icl_lens.probe(
+        "linear-d4", targets="xty", heads="linear", k=2, layers=1, n_prompts=400
+    ).table
+    r2 = table.set_index("control")["r2"]
+    assert r2["none"] > r2["fixed_w"] + 0.1
