@@ -10,8 +10,7 @@ BENCHMARKS = {
     "probing": ["linear_probes", "mlp_probes", "single_positions"],
     "forward": ["residuals", "ilwd", "rates"],
     "browsing": ["explorer"],
-    "learning": ["training"],
-    "scale": ["more_prompts", "gargs_size"],
+    "scale": ["more_prompts"],
 }
 
 if __name__ == "__main__":

@@ -1,13 +1,8 @@
-"""More prompts, and a model of Garg's size, under the default memory limit."""
+"""Ten times the usual prompts, under the default memory limit."""
 
 from pathlib import Path
 
 from timing import COMMAND, process, show
-
-from icl_lens.models.architecture import Architecture
-from icl_lens.models.checkpoint import save_checkpoint
-from icl_lens.models.transformer import Transformer
-from icl_lens.tasks.functions import Linear
 
 
 def _probe(scratch: Path, model: object, n_prompts: int, *options: str) -> tuple[float, float]:
@@ -21,16 +16,3 @@ def more_prompts(scratch: Path) -> None:
         _probe(scratch, "linear-d8", n, "--layers", "0-2") for n in (10_000, 100_000)
     )
     show("linear probes on 100,000 prompts", many, usual, "on 10,000", f"Peak {peak:.2f} GB.")
-
-
-def gargs_size(scratch: Path) -> None:
-    """One layer of twelve: each is probed in turn, in the same memory."""
-    arch = Architecture(
-        n_points=41, n_layers=12, d_model=256, n_heads=8, mlp_ratio=4, layout="garg"
-    )
-    save_checkpoint(Transformer(arch, Linear(n_dims=20), "large"), scratch / "large")
-    (usual, _), (many, peak) = (
-        _probe(scratch, scratch / "large", n, "--k", "20,40", "--layers", "1")
-        for n in (5000, 50_000)
-    )
-    show("12 × 256 on 50,000 prompts", many, usual, "on 5,000", f"Peak {peak:.2f} GB.")

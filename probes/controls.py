@@ -68,7 +68,7 @@ def probe_layer(
         starts = [Start(cell.problem, fitter.pooled[cell.problem]) for cell in cells]
         mlps = dict(zip(cells, fit_mlps(fitter, starts, generator), strict=True))
         entries += [(c, "mlp", label, mlps[c]) for c, label in zip(cells, labels, strict=True)]
-        singles = _single_mlps(fitter, {cell: mlps[cell] for cell in real}, generator)
+        singles = _single_mlps(fitter, {cell: mlps[cell] for cell in real}, layout, generator)
         entries += [(cell, "mlp", "single_position", fit) for cell, fit in singles.items()]
 
     test = stream[fitter.split.test]
@@ -85,15 +85,16 @@ def probe_layer(
 
 
 def _single_mlps(
-    fitter: LinearFitter, pooled: dict[Cell, Fit], generator: torch.Generator
+    fitter: LinearFitter, pooled: dict[Cell, Fit], layout: Layout, generator: torch.Generator
 ) -> dict[Cell, Fit]:
-    """An MLP on every token would cost too much. This tries the linear head's best token, and the
-    token that holds most of the pooled MLP's weight, if there is one."""
+    """An MLP on every token would cost too much. This tries the linear head's best token, the first
+    to have seen every label, and any that holds most of the pooled MLP's weight."""
     starts: dict[Cell, list[Start]] = {}
     for cell, fit in pooled.items():
         singles = fitter.single[cell.problem]
         heavy = (fit.readout.position_weights > 0.5).nonzero()[:, 0].tolist()
-        tokens = sorted({_position(best_of(singles)), *heavy})
+        last_label = cell.problem.n_positions - layout.stride
+        tokens = sorted({_position(best_of(singles)), last_label, *heavy})
         starts[cell] = [Start(cell.problem, singles[p], movable=False) for p in tokens]
     fits = iter(fit_mlps(fitter, [start for some in starts.values() for start in some], generator))
     return {cell: best_of([next(fits) for _ in some]) for cell, some in starts.items()}

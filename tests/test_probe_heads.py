@@ -153,3 +153,9 @@ def test_the_interval_of_a_mean_has_the_textbook_width(n):
     [mean] = mean_summary("value", noise(n))
     assert mean["high"] - mean["low"] == pytest.approx(2 * 1.96 / n**0.5, rel=0.1)
     assert mean["low"] < mean["value"] < mean["high"]
+
+
+def test_the_single_token_mlp_is_not_misled_by_the_linear_heads_token(resid):
+    tokens = unit(resid)
+    r2, _ = run(resid, tokens[:, 5, :3] * tokens[:, 5, 7:] + 0.8 * tokens[:, 1, 3:6])
+    assert r2["linear", "single_position"] < 0.45 and r2["mlp", "single_position"] > 0.5

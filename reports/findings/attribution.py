@@ -29,7 +29,7 @@ def _use(tables: Tables) -> Iterator[Finding]:
     used = verdicts[verdicts["verdict"] == "used"]
     if swaps.empty:
         evidence = "Its answer does not change with the labels, so a swap has nothing to carry."
-        yield Finding("Nothing is shown to be used by the model.", evidence)
+        yield Finding("No target is shown to be used by the model.", evidence)
     elif used.empty:
         top = swaps.loc[swaps["effect"].idxmax()]
         evidence = (
@@ -37,7 +37,7 @@ def _use(tables: Tables) -> Iterator[Finding]:
             f"{_swap(top)}, for {label(top['target'])}."
         )
         limit = "A swap at one token misses what is spread over many, or repaired by later layers."
-        yield Finding("Nothing is shown to be used by the model.", evidence, limit)
+        yield Finding("No target is shown to be used by the model.", evidence, limit)
     for target, cells in used.groupby("target"):
         tested = swaps.merge(cells[["target", "k", "layer", "token"]])
         top = tested.loc[tested["effect"].idxmax()]

@@ -62,9 +62,7 @@ def _target(target: str, by_head: dict[str, pd.DataFrame], probes: pd.DataFrame)
     single = cells[cells["single"]]
     if single.empty:
         claim += ", but only by pooling tokens."
-        limit = (
-            f"For the {label(head)} head no single token holds it: the probe may be adding it up."
-        )
+        limit = f"For the {label(head)} head no token tried holds it: the probe may add it up."
     else:
         claim += f"; from a single token, first at layer {single['layer'].min()}."
         limit = f"A single token holds it at {where(single)}."
