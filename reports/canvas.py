@@ -1,8 +1,8 @@
 """The theme, and the marks that figures share. Nothing here touches pyplot's global state."""
 
 import io
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +12,7 @@ import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -20,12 +21,15 @@ from icl_lens.reports.names import GREY, INK, typeset
 from icl_lens.reports.wording import small
 
 sns = lazy_loader.load("seaborn")  # slow to import, and not every command draws
+subset = lazy_loader.load("fontTools.subset", suppress_warning=True)
 
 WIDTH, DPI = 10.0, 150
 R2_COLOURS, SIGNED_COLOURS = "mako_r", "vlag"
 MOST_ANNOTATED = 130
 IN_A_CELL = "in a cell"
 """The gid of text that may be turned or dropped where its cell of a grid is too small."""
+QUICK_PNG: Any = {"pil_kwargs": {"compress_level": 3}}  # 3% larger than the default, 6
+PLACING_TABLES = ("GDEF", "GPOS", "GSUB", "MATH", "kern")
 MARKERS = "osD^vP<X>*"
 DASHES = [(4, 2), (1.2, 1.2), (6, 1.5, 1.2, 1.5), (9, 3), (2.5, 1, 2.5, 4)]
 
@@ -34,14 +38,48 @@ class Plot(Figure):
     """A matplotlib figure that shows itself in a notebook."""
 
     def render(self, kind: str) -> bytes:
-        buffer = io.BytesIO()
-        with theme():
-            self.savefig(buffer, format=kind, dpi=DPI if self.get_figwidth() >= WIDTH else 2 * DPI)
-        self.set_layout_engine("none")  # laid out once, so further formats are quick and alike
+        buffer, dpi = io.BytesIO(), DPI if self.get_figwidth() >= WIDTH else 2 * DPI
+        with theme(), _lean_fonts():
+            self._lay_out(dpi)
+            self.savefig(buffer, format=kind, dpi=dpi, **(QUICK_PNG if kind == "png" else {}))
         return buffer.getvalue()
+
+    def _lay_out(self, dpi: int) -> None:
+        """Places the panels once for all formats, and removes the layout engine. While a figure
+        has one, even "none", `savefig` draws it twice."""
+        if (engine := self.get_layout_engine()) is None:
+            return
+        FigureCanvasAgg(self)  # it keeps its renderer, and so the sizes of texts
+        usual, self.dpi = self.dpi, dpi
+        for ax in self.axes:
+            _pin_title(ax)
+        engine.execute(self)
+        self.set_layout_engine(None)
+        self.dpi = usual
 
     def _repr_png_(self) -> bytes:
         return self.render("png")
+
+
+def _pin_title(ax: Axes) -> None:
+    """Stops matplotlib from measuring every tick to place a title that nothing is in the way of."""
+    if ax.get_title() and ax.xaxis.get_ticks_position() != "top":
+        formatter = ax.yaxis.get_major_formatter()
+        formatter.set_locs(list(ax.get_yticks()))
+        if not formatter.get_offset():
+            ax.set_title(ax.get_title(), y=1, fontproperties=ax.title.get_fontproperties().copy())
+
+
+@contextmanager
+def _lean_fonts() -> Iterator[None]:
+    """Leaves the tables that only place glyphs out of embedded fonts. A PDF's glyphs are placed
+    already, and these take most of the time to subset. matplotlib has no setting for it."""
+    dropped = getattr(subset.Options, "_drop_tables_default", [])
+    dropped.extend(PLACING_TABLES)
+    try:
+        yield
+    finally:
+        del dropped[-len(PLACING_TABLES) :]
 
 
 @dataclass
@@ -87,6 +125,7 @@ class Chart:
 def theme(for_paper: bool = False) -> AbstractContextManager[None]:
     style = sns.axes_style("ticks") | sns.plotting_context("paper") | {"font.family": "DejaVu Sans"}
     style |= {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
+    style |= dict.fromkeys(["figure.autolayout", "figure.constrained_layout.use"], False)
     if for_paper:
         style |= dict.fromkeys(["font.size", "axes.labelsize", "axes.titlesize"], 8)
         style |= dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.fontsize"], 7)
@@ -216,7 +255,7 @@ def heat(ax: Axes, grid: pd.DataFrame, norm: Normalize, colours: Any, words: Any
         axis.set_ticks(np.arange(0, len(names), every) + 0.5, names[::every])
         axis.set_label_text(names.name or "")
     ax.spines[:].set_visible(False)
-    ax.tick_params(length=0)
+    ax.tick_params(length=0, bottom=False, left=False)
 
 
 def write(ax: Axes, x: float, y: float, words: object, is_dark: bool, size: float = 7) -> None:

@@ -1,6 +1,7 @@
 """What every analysis returns: its tables, joined to their figures and findings."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -132,9 +133,7 @@ class Result:
         files: dict[str, bytes | str] = {f"{n}.csv": to_csv(t) for n, t in tables.items()}
         if self.probes is not None:
             files[fitted.FILE] = self.probes.to_bytes()
-        for chart in self._charts().values() if self.has_page else [self._chart(None)]:
-            figure = chart.draw()
-            files |= {f"figures/{chart.name}.{k}": figure.render(k) for k in ("png", "pdf")}
+        files |= _figure_files(self._charts().values() if self.has_page else [self._chart(None)])
         if self.program:
             files[PROGRAM_FILE] = self.program
         if self.has_page:
@@ -158,6 +157,18 @@ class Result:
 
     def _repr_html_(self) -> str:
         return page.notebook_view(self.decided, self.table, self._chart(None))
+
+
+def _figure_files(charts: Iterable[Chart]) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    gc.freeze()  # drawing sets off many collections, and each would walk all of torch's objects
+    try:
+        for chart in charts:
+            figure = chart.draw()
+            files |= {f"figures/{chart.name}.{k}": figure.render(k) for k in ("png", "pdf")}
+    finally:
+        gc.unfreeze()
+    return files
 
 
 def _main(command: str, tables: Tables) -> tuple[str, str | None]:
