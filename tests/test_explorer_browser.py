@@ -105,6 +105,10 @@ def test_an_edit_gives_the_apis_answer_in_that_tab_only(visit, model):
     expect_answer(page, model.predict(x, prompt.y)[0, -1])
     page.go_back()
     expect_answer(page, model.predict(x, y)[0, -1])
+    type_into(page, 2, "y", "3")  # the server has nothing to correct, so the table is left alone
+    expect(page).to_have_url(re.compile(r"edits=2\+8\+3\.0"))
+    page.go_back()
+    expect(cell(page, 2, "y")).to_have_text("7.50")
 
 
 def test_ablate_and_reset(visit):
@@ -178,7 +182,7 @@ HOLD = """() => {
     window.held = [];
     window.fetch = async (...request) => {
         const reply = await send(...request);
-        if (window.held && String(request[0]).includes("_dash-update-component"))
+        if (window.held && request[0] === "ask")
             await new Promise(release => window.held.push(release));
         return reply;
     };
@@ -196,7 +200,7 @@ def test_replies_that_are_late_and_out_of_order_lose_nothing(visit, model, order
     page.locator("#k").fill("9")
     page.get_by_role("tab", name="Interventions").click()
     type_into(page, 4, "x1", "-2")
-    page.wait_for_function("window.held.length >= 8")
+    page.wait_for_function("window.held.length >= 4")  # one for each change
     expect(page.locator("#busy")).to_be_visible()
     expect(page.locator("#headline")).to_have_text(before)
 

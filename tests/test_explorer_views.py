@@ -181,6 +181,8 @@ def test_the_server_guards(bottleneck, small):
         )
         too_long = {"Content-Type": "application/json", "Content-Length": "9000000"}
         assert status("_dash-update-component", data=b"{}", headers=too_long) == 413
+        assert status("ask", data=b"{}", headers=too_long) == 413
+        assert status("ask", data=b"{}", headers={"Content-Type": "text/plain"}) == 415
         with pytest.raises(InputError, match=f"Port {port} is in use"):
             icl_lens.explore(bottleneck, port=port)
         with pytest.raises(InputError, match="not among the models"):

@@ -21,6 +21,9 @@ RISING, SIGNED = (
     )
 )
 
+UNMEASURED = {"ticklabeloverflow": "allow"}
+"""Otherwise the browser lays the page out again for each axis, to see if its labels fit."""
+
 
 @dataclass(frozen=True)
 class View:
@@ -54,8 +57,9 @@ def figure(
     **layout: Any,
 ) -> Json:
     """Returns a figure. `selects` says what a click's x and y choose, as in `token layer`."""
-    right = 75 if traces[0]["type"] == "heatmap" else 150  # for a colour bar, or a legend
-    axis = {"zeroline": False, "gridcolor": "#eee"}
+    is_map = traces[0]["type"] == "heatmap"
+    right = 75 if is_map else 150  # for a colour bar, or a legend
+    axis = {"zeroline": False, "showgrid": not is_map, "gridcolor": "#eee", **UNMEASURED}
     is_short = x.startswith(("layer", "example")) and len(traces[0].get("x", ())) <= 20
     ticks = {"dtick": 1} if is_short else {"nticks": 36}  # no half layers
     layout["xaxis"] = {**axis, **ticks, "title": {"text": x}, **layout.get("xaxis", {})}

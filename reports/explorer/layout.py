@@ -8,7 +8,12 @@ from dash import dcc, html
 from icl_lens.reports.explorer.state import ACTIONS, VIEWS
 
 N_GRAPHS = 3
-GRAPH: Any = {"displaylogo": False, "modeBarButtons": [["toImage", "resetScale2d"]]}
+# Plotly's "reset" would go back to the ranges of the first figure that a slot held.
+GRAPH: Any = {
+    "displaylogo": False,
+    "modeBarButtons": [["toImage", "autoScale2d"]],
+    "doubleClick": "autosize",
+}
 
 FIT = "Fit this probe"
 INTRO = (
@@ -150,11 +155,6 @@ def page(model_names: list[str]) -> html.Div:
         html.Div("Working…", id="busy", role="status"),
         html.Div(GONE, id="gone", role="alert"),
     ]
-    hidden = [
-        *(dcc.Store(id=f"{way}-{part}") for way in ("ask", "reply") for part in ("frame", *VIEWS)),
-        dcc.Download(id="download"),
-    ]
     intro = html.P([html.Strong(id="about"), " ", INTRO], id="intro")
-    return html.Div(
-        [*hidden, html.Header(header), intro, html.Div([_prompt_panel(), _view_panel()], id="body")]
-    )
+    body = html.Div([_prompt_panel(), _view_panel()], id="body")
+    return html.Div([dcc.Download(id="download"), html.Header(header), intro, body])

@@ -9,7 +9,7 @@ from icl_lens.analyses.behaviour.answers import scale_warnings
 from icl_lens.analyses.one_prompt.inspection import Population, draw
 from icl_lens.errors import InputError
 from icl_lens.reports.explorer.state import State, points_text
-from icl_lens.tasks.files.prompts import format_prompt, parse_prompts
+from icl_lens.tasks.files.prompts import FilePrompt, format_prompt, parse_prompts
 from icl_lens.tasks.prompts import Prompts
 
 MOST_UPLOAD_BYTES = 500_000
@@ -42,7 +42,7 @@ def warnings(state: State, many: Population) -> list[str]:
     """Says if a prompt that was typed or uploaded is outside the training scale."""
     if not (state.points or _edits(state) or state.noise):
         return []
-    [shown] = parse_prompts(as_file(prompt_of(state)), state.model.n_dims, "The prompt")
+    shown = FilePrompt("", *_lists(prompt_of(state)), lines=[])
     return scale_warnings(state.model, many.usual_sizes, shown, "this prompt")
 
 

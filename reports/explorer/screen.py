@@ -105,6 +105,7 @@ def _table(state: State) -> Props:
     cell |= {"flex": 1, "minWidth": 44, "type": "rightAligned"}
     formatter = "params.value == null ? '?' : d3.format('.2f')(params.value)"
     cell["valueFormatter"] = {"function": formatter}
+    cell["valueSetter"] = {"function": "editCell(params)"}
     *xs, y = ({"field": name, "headerName": name, **cell} for name in prompt.columns(state))
     is_example = f"params.node.rowIndex < {state.k}"
     y |= {"editable": {"function": is_example}, "pinned": "right", "width": 56}

@@ -2,27 +2,27 @@
 //
 // `base` is the last state that the server confirmed, and `pending` all that the user has done
 // since. Every request carries both, so a newer one includes every older one, and a reply to an
-// older one can be dropped. The page changes only when the frame and the view have both answered
-// the newest request, and then all at once.
+// older one can be dropped. The page changes only when the newest is answered, and all at once.
 window.lens = (() => {
   const POLL = 500, HEARTBEAT = 2000;
   const fromAddress = () => Object.fromEntries(new URLSearchParams(location.search));
   const set = (id, props) => dash_clientside.set_props(id, props);
   const typed = (value) => String(value ?? "");
 
-  let base = fromAddress(), pending = [], asked = 0, replies = {}, views = [];
+  let base = fromAddress(), pending = [], asked = 0;
   let isWaiting = false, isNewEntry = false, isGone = false, poll;
   const shown = {};  // what each property holds, by "id.name"
+  const traces = {};
 
-  function ask(isQuiet = false) {
-    const chosen = pending.findLast((event) => event.source === "view")?.value ?? base.view;
-    const request = { id: ++asked, base, events: [...pending], isQuiet };
+  async function ask(isQuiet = false) {
+    const id = ++asked, body = JSON.stringify({ base, events: pending, isQuiet });
+    const sent = fetch("ask", { method: "POST", headers: { "Content-Type": "application/json" }, body });
     clearTimeout(poll);
-    replies = {};
     isWaiting = true;
     status(!isQuiet);
-    set("ask-frame", { data: request });
-    set(`ask-${views.includes(chosen) ? chosen : views[0]}`, { data: request });
+    // With no reply the events stay pending, and the heartbeat sends them once the server is back.
+    const reply = await sent.then((response) => response.json()).catch(() => null);
+    if (reply && id === asked) show(reply);
   }
 
   function act(source, value) {
@@ -31,33 +31,33 @@ window.lens = (() => {
     ask();
   }
 
-  function receive(part, reply) {
-    if (reply?.id !== asked) return;
-    replies[part] = reply;
-    if (replies.frame && replies.view) show(replies.frame, replies.view);
-  }
-
-  function show(frame, view) {
-    if (pending.some((event) => event.source === "table")) delete shown["table.rowData"];
+  function show(reply) {
     const changes = {};
     const change = (key, value) => {
       const [id, name] = key.split(".");
       (changes[id] ??= {})[name] = value;
     };
-    for (const [key, value] of Object.entries({ ...frame.props, ...view.props })) {
+    for (const [key, value] of Object.entries(reply.props)) {
       // What has not changed is left alone, so that text which is being typed stays.
       const text = key.endsWith(".value") ? typed(value) : JSON.stringify(value);
-      if (shown[key] !== text) change(key, value);
+      if (shown[key] !== text) change(key, key.endsWith(".figure") ? withOldTraces(key, value) : value);
       shown[key] = text;
     }
-    Object.entries(frame.once).forEach(([key, value]) => change(key, value));
+    Object.entries(reply.once).forEach(([key, value]) => change(key, value));
     Object.entries(changes).forEach(([id, props]) => set(id, props));
 
-    const search = `?${new URLSearchParams(frame.query)}`;
+    const search = `?${new URLSearchParams(reply.query)}`;
     if (search !== location.search) history[isNewEntry ? "pushState" : "replaceState"](null, "", search);
-    [base, pending, replies, isWaiting, isNewEntry] = [frame.query, [], {}, false, false];
+    [base, pending, isWaiting, isNewEntry] = [reply.query, [], false, false];
     status(false);
-    if (frame.isFitting || view.isFitting) poll = setTimeout(() => ask(true), POLL);
+    if (reply.isFitting) poll = setTimeout(() => ask(true), POLL);
+  }
+
+  // Plotly takes any new array for new data, so traces that are as before keep their arrays.
+  function withOldTraces(key, figure) {
+    const text = JSON.stringify(figure.data);
+    if (traces[key]?.text !== text) traces[key] = { text, data: figure.data };
+    return { ...figure, data: traces[key].data };
   }
 
   function status(isBusy) {
@@ -89,9 +89,7 @@ window.lens = (() => {
   });
 
   return {
-    receive,
-    start(names) {
-      views = names;
+    start() {
       ask();
       heartbeat();
     },
@@ -102,8 +100,16 @@ window.lens = (() => {
       shown[key] = typed(value);
       act(id, value);
     },
-    cells(events) {
-      if (events) act("table", events.map(({ rowIndex, colId, value }) => ({ rowIndex, colId, value })));
+    // The table's setter. It asks at once, and the grid redraws while the server works.
+    cell({ data, node, column, newValue }) {
+      const colId = column.getColId();
+      if (typed(newValue) === typed(data[colId])) return false;
+      data[colId] = newValue;
+      const rows = JSON.parse(shown["table.rowData"]);
+      rows[node.rowIndex][colId] = typed(newValue) === typed(+newValue) ? +newValue : typed(newValue);
+      shown["table.rowData"] = JSON.stringify(rows);
+      act("table", [{ rowIndex: node.rowIndex, colId, value: newValue }]);
+      return true;
     },
     clicked(id, data) {
       if (!data) return;
@@ -119,3 +125,4 @@ window.lens = (() => {
     },
   };
 })();
+window.dashAgGridFunctions = { editCell: lens.cell };

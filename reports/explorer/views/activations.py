@@ -99,9 +99,20 @@ def _among_many(state: State, many: inspection.Population, own: Tensor) -> Json:
     shades["colorbar"] = {"thickness": 10, "title": {"text": name}}
     cloud = {"x": plain(plane[:, 0]), "y": plain(plane[:, 1]), "marker": shades}
     cloud["hovertemplate"] = "%{x:.4g}, %{y:.4g}: %{marker.color:.4g}<extra></extra>"
-    star = {"x": plain(here[:1]), "y": plain(here[1:]), "name": "this prompt"}
-    star["marker"] = {"symbol": "star", "size": 15, "color": INK}
     title = f"Layer {state.layer} at {state.tokens[state.token]}, over many prompts (★ is this one)"
     first, second = (f"PC {i + 1} ({share:.0%} of the variance)" for i, share in enumerate(shares))
-    traces = [{"type": "scatter", "mode": "markers", **points} for points in (cloud, star)]
-    return figure(title, traces, first, second, 340, showlegend=False)
+    traces = [{"type": "scatter", "mode": "markers", **cloud}]
+    return figure(title, traces, first, second, 340, showlegend=False, **_star(here, plane))
+
+
+def _star(here: Tensor, plane: Tensor) -> Json:
+    """Returns a layout that marks `here`. As an annotation within set ranges, the mark can move
+    without the cloud being drawn again."""
+    if not (points := torch.cat([plane, here[None]])).isfinite().all():
+        return {}
+    (x, y), (low, high) = here.tolist(), points.aminmax(dim=0)
+    margin = 0.07 * (high - low).where(high > low, 1)
+    across, up = plain(torch.stack([low - margin, high + margin], dim=1))
+    star = {"x": x, "y": y, "text": "★", "showarrow": False, "font": {"size": 22, "color": INK}}
+    star["hovertext"] = f"this prompt: {x:.4g}, {y:.4g}"
+    return {"annotations": [star], "xaxis": {"range": across}, "yaxis": {"range": up}}

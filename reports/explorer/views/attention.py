@@ -60,6 +60,7 @@ def _one_block(state: State, patterns: torch.Tensor, block: int, signed: bool) -
         style |= {"zmin": -top * signed, "zmax": top}
         traces.append(heat(pattern, state.tokens, state.tokens, signed, **style))
         ticks = {"showgrid": False, "tickfont": {"size": 8}, "dtick": 1 + len(pattern) // 34}
+        ticks["ticks"] = ""  # hundreds of little marks, which Plotly would make anew at every edit
         layout[f"xaxis{n}"] = ticks | {"tickangle": -90}
         layout[f"yaxis{n}"] = ticks | {"autorange": "reversed"}
         layout["shapes"].append(outline(None, state.token) | {"xref": f"{x} domain", "yref": y})

@@ -87,7 +87,7 @@ def _map(state: State, shown: dict[tuple[int, int], ScoredProbe]) -> Json:
         dots,
     ]
     layout: Json = {"shapes": [outline(state.layer, state.target_k)], "showlegend": False}
-    layout["xaxis"] = {"showgrid": False, "dtick": 1, "range": [-0.5, len(layers) - 0.5]}
-    layout["yaxis"] = {"showgrid": False, "range": [0.5, len(ks) + 0.5]}
+    layout["xaxis"] = {"dtick": 1, "range": [-0.5, len(layers) - 0.5]}
+    layout["yaxis"] = {"range": [0.5, len(ks) + 0.5]}
     title = f"{safe(state.target)}, {safe(state.head)} head"
     return figure(title, traces, "layer", "examples seen, k", 320, "layer k", **layout)

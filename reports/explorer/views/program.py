@@ -3,7 +3,16 @@
 from icl_lens.analyses.one_prompt.stepping import Pair
 from icl_lens.errors import InputError
 from icl_lens.models.interface import Model
-from icl_lens.reports.explorer.drawing import Json, View, figure, heat, highlight, line, safe
+from icl_lens.reports.explorer.drawing import (
+    UNMEASURED,
+    Json,
+    View,
+    figure,
+    heat,
+    highlight,
+    line,
+    safe,
+)
 from icl_lens.reports.explorer.prompt import prompt_of
 from icl_lens.reports.explorer.state import State
 from icl_lens.reports.explorer.workspace import Workspace
@@ -79,9 +88,9 @@ def _side_by_side(title: str, pair: Pair, x: str, y: str, selects: str = "") -> 
         heat(grid, columns, rows, True, xaxis=axis, **scale, showscale=axis == "x")
         for grid, axis in zip(grids, ("x", "x2"), strict=True)
     ]
-    axes: Json = {"xaxis": {"domain": [0, 0.48], "showgrid": False}}
-    axes["xaxis2"] = {"domain": [0.52, 1], "title": {"text": x}, "showgrid": False}
+    axes: Json = {"xaxis": {"domain": [0, 0.48]}}
+    axes["xaxis2"] = {"domain": [0.52, 1], "title": {"text": x}, "showgrid": False, **UNMEASURED}
     if len(columns) <= 20:
         axes["xaxis2"]["dtick"] = 1
-    axes["yaxis"] = {"autorange": "reversed", "showgrid": False}
+    axes["yaxis"] = {"autorange": "reversed"}
     return figure(safe(title), traces, x, y, 240, selects, **axes)
