@@ -3,6 +3,8 @@
 `assets/explorer.js` owns the state. A reply is a function of the request that it is sent.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,8 @@ from icl_lens.reports.explorer.drawing import Json
 from icl_lens.reports.explorer.layout import N_GRAPHS, page
 from icl_lens.reports.explorer.views.probes import selected
 from icl_lens.reports.explorer.workspace import Workspace
+
+NARROW = 128
 
 
 def build_app(workspace: Workspace) -> Dash:
@@ -56,10 +60,25 @@ def _reply(workspace: Workspace) -> Response:
         was_fitting = workspace.is_fitting
         outcome = events.replay(asked["base"], asked["events"], workspace)
         props = _frame(outcome, workspace, asked["isQuiet"])
-        props |= screen.view(outcome.state.view, outcome.state, workspace)
+        is_edit = {event["source"] for event in asked["events"]} == {"table"}
+        is_light = is_edit and not was_fitting and outcome.state.model.d_model <= NARROW
+        with _one_thread() if is_light else nullcontext():
+            props |= screen.view(outcome.state.view, outcome.state, workspace)
         reply: Json = {"props": props, "once": outcome.once, "query": outcome.query}
         reply["isFitting"] = was_fitting or workspace.is_fitting
     return Response(to_json_plotly(reply), mimetype="application/json")
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """One prompt through a narrow model gains nothing from more, and they would wait for the core
+    on which the browser redraws the table."""
+    n_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(n_threads)
 
 
 def _frame(outcome: events.Outcome, workspace: Workspace, is_quiet: bool) -> screen.Props:

@@ -60,12 +60,13 @@ def _one_block(state: State, patterns: torch.Tensor, block: int, signed: bool) -
         style |= {"zmin": -top * signed, "zmax": top}
         traces.append(heat(pattern, state.tokens, state.tokens, signed, **style))
         ticks = {"showgrid": False, "tickfont": {"size": 8}, "dtick": 1 + len(pattern) // 34}
-        ticks["ticks"] = ""  # hundreds of little marks, which Plotly would make anew at every edit
-        layout[f"xaxis{n}"] = ticks | {"tickangle": -90}
-        layout[f"yaxis{n}"] = ticks | {"autorange": "reversed"}
+        # Plotly makes every tick anew at each edit, so the panels share their tokens' names.
+        is_lowest, is_left = head + columns >= len(patterns), not head % columns
+        layout[f"xaxis{n}"] = ticks | {"tickangle": -90, "visible": is_lowest}
+        layout[f"yaxis{n}"] = ticks | {"autorange": "reversed", "visible": is_left}
         layout["shapes"].append(outline(None, state.token) | {"xref": f"{x} domain", "yref": y})
         corner = {"x": 1, "y": 1, "xref": f"{x} domain", "yref": f"{y} domain", "showarrow": False}
         layout["annotations"].append({"text": f"<b>L{block}H{head}</b>", **corner})
-    grid = {"rows": rows, "columns": columns, "pattern": "independent", "xgap": 0.1, "ygap": 0.12}
+    grid = {"rows": rows, "columns": columns, "pattern": "independent", "xgap": 0.04, "ygap": 0.04}
     title = f"The heads of block {block}, which writes layer {block + 1}"
     return figure(title, traces, "", "", 60 + 340 * rows, "- token", grid=grid, **layout)
