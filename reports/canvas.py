@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,7 +39,7 @@ class Plot(Figure):
 
     def render(self, kind: str) -> bytes:
         buffer, dpi = io.BytesIO(), DPI if self.get_figwidth() >= WIDTH else 2 * DPI
-        with theme(), _lean_fonts():
+        with theme(), _lean_fonts() if kind == "pdf" else nullcontext():
             self._lay_out(dpi)
             self.savefig(buffer, format=kind, dpi=dpi, **(QUICK_PNG if kind == "png" else {}))
         return buffer.getvalue()

@@ -44,9 +44,14 @@ _TEMPLATES.filters["preview"] = lambda table, n=ROWS_SHOWN: table.head(n).to_htm
 )
 
 
-def findings_of(presenter: Presenter, tables: Tables) -> Iterator[Finding]:
-    """Yields a section's findings, each with its figure, its table and the rules that it used."""
-    first = next((chart.name for chart in presenter.charts(tables)), "")
+def findings_of(
+    presenter: Presenter, tables: Tables, own: Sequence[Chart] = ()
+) -> Iterator[Finding]:
+    """Yields a section's findings, each with its figure, its table and the rules that it used.
+
+    `own` is the section's charts, if the caller has them already.
+    """
+    first = next((chart.name for chart in own or presenter.charts(tables)), "")
     for one in presenter.findings(tables):
         used = one.decision.rule(tables) if one.decision else ""
         yield replace(
@@ -63,12 +68,13 @@ def findings(tables: Tables) -> list[Finding]:
 
 def charts(tables: Tables) -> dict[str, Chart]:
     """Returns every figure by name, in the page's order."""
-    found = {}
-    for one in shown(tables):
-        for chart in one.charts(tables):
-            data = [name for name in chart.data if name in tables] or [one.tables[0].name]
-            found[chart.name] = replace(chart, data=data)
-    return found
+    return {chart.name: chart for one in shown(tables) for chart in _charts(one, tables)}
+
+
+def _charts(presenter: Presenter, tables: Tables) -> Iterator[Chart]:
+    for chart in presenter.charts(tables):
+        data = [name for name in chart.data if name in tables] or [presenter.tables[0].name]
+        yield replace(chart, data=data)
 
 
 def bottom_line(tables: Tables, run: Mapping[str, Any]) -> dict[str, str]:
@@ -88,15 +94,16 @@ def report_page(
     tables: Tables, run: Mapping[str, Any], files: Files, to_come: Sequence[str] = ()
 ) -> str:
     """Returns the page. `files` holds tables and figures by path; other figures are left out."""
-    drawn = {n: chart for n, chart in charts(tables).items() if f"figures/{n}.png" in files}
+    parts = [(one, list(_charts(one, tables))) for one in shown(tables)]
+    drawn = {c.name: c for _, own in parts for c in own if f"figures/{c.name}.png" in files}
     sections = [
         {
             "title": one.title,
-            "findings": [(f, _evidence(f, tables)) for f in findings_of(one, tables)],
-            "charts": [drawn[c.name] for c in one.charts(tables) if c.name in drawn],
+            "findings": [(f, _evidence(f, tables)) for f in findings_of(one, tables, own)],
+            "charts": [chart for chart in own if chart.name in drawn],
             "abreast": one.abreast(tables),
         }
-        for one in shown(tables)
+        for one, own in parts
     ]
     paragraph = methods(tables, run)
     return _TEMPLATES.get_template("report.html").render(

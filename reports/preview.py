@@ -23,15 +23,20 @@ class Preview:
         is_taken = (folder / PAGE).exists() and not is_preview
         self.path, self.run = folder / (IN_PROGRESS if is_taken else PAGE), run
         self.files: dict[str, bytes | str] = {}
+        self.written: Tables = {}
 
     def write(self, tables: Tables, waiting: Sequence[type[Analysis]]) -> None:
         """Writes the findings so far, once one of `FIGURES` can be drawn. No others are drawn."""
-        charts, is_first = page.charts(tables), not self.files
-        new = [n for n in FIGURES if n in charts and f"figures/{n}.png" not in self.files]
+        missing = [name for name in FIGURES if f"figures/{name}.png" not in self.files]
+        charts, is_first = page.charts(tables) if missing else {}, not self.files
+        new = [name for name in missing if name in charts]
         if is_first and not new:
             return
         self.files |= {f"figures/{name}.png": charts[name].draw().render("png") for name in new}
-        self.files |= {f"{name}.csv": to_csv(table) for name, table in tables.items()}
+        for name, table in tables.items():
+            if not table.equals(self.written.get(name)):
+                self.files[f"{name}.csv"] = to_csv(table)
+        self.written = dict(tables)
         to_come = [one.title for one in registry.presenters() if one.of in waiting and one.title]
         text = page.report_page(tables, self.run, self.files, to_come)
         Ledger(self.path.parent).write({self.path.name: text})
