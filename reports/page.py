@@ -21,9 +21,9 @@ from icl_lens.storage.tables import Tables
 
 ROWS_SHOWN, ROWS_BEHIND = 12, 40
 INTERVALS = (
-    f"Unless stated otherwise, intervals are 95% percentile intervals from {N_RESAMPLES} resamples "
-    "of the scoring prompts (Efron, 1979). They cover the draw of those prompts, and not the "
-    "fitting of a probe or the training of the model."
+    f"Unless stated otherwise, intervals are 95% {{}} intervals from {N_RESAMPLES} resamples of "
+    "the scoring prompts (Efron, 1979). They cover the draw of those prompts, and not the fitting "
+    "of a probe or the training of the model."
 )
 
 Files = Mapping[str, bytes | str]
@@ -87,7 +87,8 @@ def methods(tables: Tables, run: Mapping[str, Any]) -> str:
     seeded = "" if seed is None else f", with seed {seed}"
     opening = f"We analysed {run['name']} with icl-lens {version}{seeded}."
     sections = (one.method(tables, run.get("settings", {})) for one in shown(tables))
-    return " ".join([opening, *conditions(run), *filter(None, sections), INTERVALS])
+    intervals = INTERVALS.format(run.get("intervals", "percentile"))  # older runs do not say
+    return " ".join([opening, *conditions(run), *filter(None, sections), intervals])
 
 
 def report_page(

@@ -19,7 +19,7 @@ from icl_lens.tasks.functions.tree import Tree
 @pytest.fixture
 def device():
     yield DEVICE
-    estimate._shares.cache_clear()
+    estimate._counts.cache_clear()
 
 
 def test_the_fake_device_fails_where_a_real_one_would(device):

@@ -14,6 +14,7 @@ from icl_lens import InputError
 from icl_lens.api.studies import make_study
 from icl_lens.models.training.trainer import Trainer
 from icl_lens.reports.canvas import Plot
+from icl_lens.stats.estimate import Estimate
 from icl_lens.tasks.inputs import inputs
 
 VALUES = np.random.default_rng(0).normal(size=(80, 3)) * [1, 10, 3] + [0, 50, 100]
@@ -162,7 +163,10 @@ def test_an_errors_interval_counts_rows_and_not_prompts(tmp_path):
     result = icl_lens.compare("wired-gd", inputs=f"{tmp_path}/d.csv:y", to="zero", k=12)
     [row] = result.table.query("metric == 'mse' and predictor == 'zero'").itertuples()
     squares = table["y"] ** 2 / (table["y"] ** 2).mean()
-    assert (row.value, row.high - row.low) == pytest.approx((1, 3.92 * squares.sem()), rel=0.1)
+    [over_rows] = Estimate.mean(torch.tensor(squares.to_numpy())).columns("value")
+    width = over_rows["high"] - over_rows["low"]
+    assert (row.value, row.high - row.low) == pytest.approx((1, width), rel=0.1)
+    assert width > 3.92 * squares.sem()
 
 
 def test_the_keys_of_rows_never_change(tmp_path):

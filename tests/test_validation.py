@@ -48,6 +48,7 @@ def test_a_planted_solver_runs_what_was_drawn(seed):
 
 def test_a_quick_run_marks_every_claim_and_counts_them(cli, monkeypatch):
     monkeypatch.setattr(wired, "N_PROMPTS", 800)
+    monkeypatch.setattr(coverage, "N_REPEATS", 30)
     ran = cli("validate", "--quick")
     result = icl_lens.load_result("out/validate")
     table, rates = result.table, result.tables["error_rates"]
@@ -97,9 +98,9 @@ def test_intervals_that_are_too_narrow_miss_the_target(monkeypatch):
     columns = Estimate.columns
 
     def narrower(self, *names):
-        return columns(Estimate(self.value, self.resamples.lerp(self.value, 0.7)), *names)
+        return columns(self.apply(lambda one: one.lerp(self.value, 0.7)), *names)
 
     monkeypatch.setattr(Estimate, "columns", narrower)
-    monkeypatch.setattr(coverage, "N_REPEATS", 4)
+    monkeypatch.setattr(coverage, "N_REPEATS", 6)
     monkeypatch.setattr(coverage, "N_FOR_TRUTH", 4000)
     assert only(monkeypatch, coverage.SUITE)["verdict"] == "missed"

@@ -11,7 +11,7 @@ from icl_lens.analyses.analysis import Analysis, Study
 from icl_lens.analyses.behaviour.comparison import Comparison, compare_behaviour
 from icl_lens.analyses.behaviour.competence import COMPETENCE, Competence, does_its_task
 from icl_lens.analyses.decisions import Decision
-from icl_lens.stats.significance import clears, standard_error, threshold
+from icl_lens.stats.significance import clears, error_below, threshold
 from icl_lens.storage.columns import ERROR, Column
 from icl_lens.storage.journal import Journal, Piece
 from icl_lens.storage.tables import Tables, TableSpec
@@ -133,14 +133,14 @@ def _against_the_best(others: pd.DataFrame, excess: pd.Series) -> str:
     The interval that shows the model to be worse is thus widened for the number of references."""
     if excess["high"] <= NEAR_BEST * others["value"].iloc[0]:
         return "matches it"
-    is_short = clears(excess["value"], standard_error(excess), 0, threshold(2 * len(others)))
+    is_short = clears(excess["value"], error_below(excess, "value"), 0, threshold(2 * len(others)))
     return "beats zero" if is_short else "may match it"
 
 
 def ranking(means: pd.DataFrame, metric: str) -> dict[str, str]:
     """Returns the references in order, each as `nearest`, `ties` or `further`."""
     own = means[means["metric"] == metric].sort_values("value", kind="stable")
-    further = clears(own["gap"], standard_error(own, "gap_"), 0, threshold(len(own) ** 2))
+    further = clears(own["gap"], error_below(own, "gap", "gap_"), 0, threshold(len(own) ** 2))
     words = ["nearest", *("further" if is_further else "ties" for is_further in further.iloc[1:])]
     return dict(zip(own["reference"], words, strict=False))
 

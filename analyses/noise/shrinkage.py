@@ -96,7 +96,7 @@ def best_penalties(model: Model, sigmas: Sequence[float], k: int, seed: int) -> 
             [fit] = Estimate.mean(gaps / task.error_scale).columns("spd", "spd_")
             rows.append(
                 {"predictor": name, "noise": sigma, "seen": sigma in task.noise, "k": k}
-                | explained.apply(lambda share: penalties[share.argmax(-1)]).columns("penalty")[0]
+                | explained.choose(lambda share: penalties[share.argmax(-1)]).columns("penalty")[0]
                 | {"ideal": task.best_penalty(sigma), "gain": gain, **fit}
             )
     return SHRINKAGE.piece(rows)

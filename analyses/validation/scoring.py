@@ -33,7 +33,7 @@ _OWN = {
 VALIDATION = TableSpec("validation", "Each planted claim, and what was found", _LAYOUT, **_OWN)
 COVERAGE = TableSpec(
     "coverage",
-    "Each 95% interval, and the value on many more prompts",
+    "Each 95% interval, and the true value",
     _LAYOUT,
     **_OWN | {"kind": Column("text", "The statistic")},
 )

@@ -6,7 +6,7 @@ All pairs of an orbit count, so m forward passes give m(m − 1)/2 pairs.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -93,9 +93,12 @@ class Registers:
     def bounds(self, white: Stream, action: Action) -> list[float]:
         """Returns an upper limit on each rank's true consistency, given the orbits that fitted it.
 
-        The eigenvalue errs upward there. To it are added its sampling error and the solver's.
+        The eigenvalue errs upward there. To it are added its sampling error and the solver's. The
+        first is a percentile. A studentised end would allow for luck in the largest orbits, which
+        the read-out has already been fitted to.
         """
-        rows = zip(self.consistency(white, action).columns("c"), self.unconverged, strict=True)
+        fitted = replace(self.consistency(white, action), left_out=None)
+        rows = zip(fitted.columns("c"), self.unconverged, strict=True)
         return [min(1.0, max(0.0, row["c"], row["high"]) + float(short)) for row, short in rows]
 
 

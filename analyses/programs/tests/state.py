@@ -6,6 +6,7 @@ from both the stream and the state, so a u that is still nearly x is not found j
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -82,7 +83,7 @@ class StateTest:
                 means = [max(0, float(r2.value.mean())) for r2 in twins or [nothing]]
                 headroom = ceiling(means, len(self.roles)) - max(means)
                 lead = own.apply(lambda r2, twin: r2.mean(-1) - twin.mean(-1).clamp(min=0), best)
-                lead = Estimate(lead.value - headroom, lead.resamples - headroom)
+                lead = lead.apply(partial(torch.sub, other=headroom))
                 yield Decoded(register.name, name, list(targets), own, best, lead)
 
     def _r2(self, streams: Sequence[Tensor], targets: dict[int, Tensor], where: slice) -> Estimate:

@@ -102,7 +102,7 @@ def noise_rows(program: Program, fit: LensReadings, test: LensReadings) -> Itera
         for factor in FACTORS:
             table = [{**c, family.damping: factor * c[family.damping]} for c in plain.table]
             losses.append(score(replace(plain, table=table), scales, own).lenses.apply(log_loss))
-        [row] = losses[0].apply(_best_factor, *losses[1:]).columns("damping_factor")
+        [row] = losses[0].choose(_best_factor, *losses[1:]).columns("damping_factor")
         yield {"program": program.name, "noise": level, **row}
 
 

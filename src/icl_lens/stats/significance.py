@@ -4,6 +4,7 @@ from statistics import NormalDist
 from typing import Any
 
 ALPHA = 0.05
+Z_95 = NormalDist().inv_cdf(0.975)
 
 
 def threshold(n_tests: int) -> float:
@@ -14,7 +15,19 @@ def threshold(n_tests: int) -> float:
 
 def standard_error(rows: Any, prefix: str = "") -> Any:
     """Returns the standard error behind the 95% interval `{prefix}low` to `{prefix}high`."""
-    return (rows[f"{prefix}high"] - rows[f"{prefix}low"]) / (2 * NormalDist().inv_cdf(0.975))
+    return (rows[f"{prefix}high"] - rows[f"{prefix}low"]) / (2 * Z_95)
+
+
+def error_below(rows: Any, name: str, prefix: str = "") -> Any:
+    """Like `standard_error`, from the interval's lower arm alone. Only that arm says whether a
+    skewed value is above 0."""
+    return (rows[name] - rows[f"{prefix}low"]) / Z_95
+
+
+def at_most(row: Any, name: str, z: float) -> float:
+    """Returns the value `name` plus z standard errors, by the upper arm of its 95% interval. For
+    skewed values that is the longer arm."""
+    return float(row[name] + z * (row["high"] - row[name]) / Z_95)
 
 
 def clears(gap: Any, error: Any, margin: float, z: float) -> Any:

@@ -27,7 +27,8 @@ LIBRARIES = ("icl-lens", "torch", "numpy", "pandas", "transformer-lens", "concep
 
 def run_record(command: str, **details: Any) -> dict[str, Any]:
     versions = {"python": platform.python_version(), **{name: version(name) for name in LIBRARIES}}
-    return {"format_version": FORMAT_VERSION, "command": command, **details, "versions": versions}
+    ours = {"intervals": "studentised", "versions": versions}
+    return {"format_version": FORMAT_VERSION, "command": command, **details, **ours}
 
 
 def owner_of(run: Mapping[str, Any]) -> tuple[str, str]:
