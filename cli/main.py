@@ -9,6 +9,7 @@ import typer
 import icl_lens
 from icl_lens.cli import analyses, exports, models
 from icl_lens.errors import InputError
+from icl_lens.memory import reuse_freed_memory
 
 app = typer.Typer(
     help="Find out which algorithm an in-context learner runs, and which layer does which step.",
@@ -38,6 +39,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):  # Windows redirects in a code page without ᵀ or σ
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    reuse_freed_memory()
     try:
         app()
     except InputError as error:

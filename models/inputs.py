@@ -34,8 +34,17 @@ def drawn_length(n_points: int, k: int) -> int:
 
 
 def chunks(n_prompts: int, n_tokens: int) -> list[slice]:
-    """Slices that cover `n_prompts` prompts of `n_tokens` tokens, one forward pass each."""
-    return in_chunks(slice(0, n_prompts), max(1, TOKENS_PER_PASS // n_tokens))
+    """Slices that cover `n_prompts` prompts of `n_tokens` tokens, one forward pass each.
+
+    Where there are several, they are made equal and even in number, to share two cores fairly.
+    """
+    n_passes = -(-n_prompts // prompts_per_pass(n_tokens))
+    n_passes += n_passes % 2 if n_passes > 1 else 0
+    return in_chunks(slice(0, n_prompts), max(1, -(-n_prompts // max(1, n_passes))))
+
+
+def prompts_per_pass(n_tokens: int) -> int:
+    return max(1, TOKENS_PER_PASS // n_tokens)
 
 
 def with_query(x: Tensor, y: Tensor, query: Float[Tensor, "batch dim"]) -> tuple[Tensor, Tensor]:
@@ -49,7 +58,7 @@ def in_passes(model: "Model", x: Tensor, y: Tensor) -> Float[Tensor, "batch poin
         answers: Tensor = model(x, y)
         return answers
     passes = chunks(len(x), model.layout.length(x.shape[1]))
-    return torch.cat([model.compute(x[rows], y[rows]) for rows in passes])
+    return torch.cat(model.restarts.each(lambda rows: model.compute(x[rows], y[rows]), passes))
 
 
 @torch.no_grad()

@@ -1,8 +1,8 @@
 """Running a model again from the middle of a pass. Any model can, by hooking a whole pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from jaxtyping import Float
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from icl_lens.models.interface import Model
 
 Resid = Float[Tensor, "batch position d_model"]
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 @dataclass(frozen=True)
@@ -36,18 +38,26 @@ class Restarts:
     def __init__(self, model: "Model") -> None:
         self.model = model
 
+    def each(self, work: Callable[[A], B], items: Sequence[A]) -> list[B]:
+        """Returns `work` of each item, such as a slice of prompts, where `work` runs the model.
+
+        These passes attach hooks, so they take turns. A subclass may run them side by side.
+        """
+        return list(map(work, items))
+
     def residuals(
         self, x: Tensor, y: Tensor, layers: Sequence[int], known: tuple[int, Resid] | None = None
     ) -> list[Resid]:
         """Returns the stream at `layers`. `known`, an earlier layer's stream, may save work."""
-        return self._watched(x, y, layers)[0]
+        return self.watched(x, y, layers)[0]
 
     def record(self, x: Tensor, y: Tensor) -> Pass:
         x, y = self.model.checked(x, y)
-        resid, answers = self._watched(x, y, range(self.model.n_layers + 1))
+        resid, answers = self.watched(x, y, range(self.model.n_layers + 1))
         return Pass(x, y, resid, answers[:, -1])
 
-    def _watched(self, x: Tensor, y: Tensor, layers: Sequence[int]) -> tuple[list[Resid], Tensor]:
+    def watched(self, x: Tensor, y: Tensor, layers: Sequence[int]) -> tuple[list[Resid], Tensor]:
+        """Returns the stream at `layers`, and the answers of the same pass."""
         names = [self.model.layer_hooks[layer] for layer in layers]
         found: dict[str, Tensor] = {}
 

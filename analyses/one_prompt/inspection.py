@@ -64,10 +64,10 @@ def answers_by_layer(
     if model.fewest_examples > max(k, 1):
         raise InputError(f"{model.name} has no answer from {k} examples to read out.")
     query, asked = model.token_map(k).query, prompt.prefix(k)
-    with model.hooks(fwd_hooks=list(hooks)):
-        _, cache = model.run_with_cache(asked.x, asked.y, names_filter=model.layer_hooks)
     run = model.restarts.record(*model.checked(asked.x, asked.y))
-    tokens = torch.stack([cache[name][:, query] for name in model.layer_hooks])
+    with model.hooks(fwd_hooks=list(hooks)):
+        streams = model.restarts.record(run.x, run.y).resid if hooks else run.resid
+    tokens = torch.stack([resid[:, query] for resid in streams])
     return model.restarts.rerun(run, model.n_layers, query, tokens)[:, 0]
 
 

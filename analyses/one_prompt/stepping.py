@@ -53,6 +53,7 @@ class Stepper:
         """The values of k that the program was fitted at."""
         self.model, self.tables, self.rows = model, tables, specs.PROGRAMS.of_chosen(tables)
         self._lenses = lru_cache(4)(lambda k: AnswerLenses.fit(self._runner(k), N_FOR_LENSES))
+        self._programs: dict[int, Program] = {}
         self._probes = lru_cache(4)(self._fit_probes)
 
     def _runner(self, k: int) -> ModelRunner:
@@ -70,6 +71,11 @@ class Stepper:
         return f"The program was fitted at k = {fitted}, and its constants may not hold at {asked}."
 
     def program(self, prompt: Prompts) -> Program:
+        if prompt.k not in self._programs:
+            self._programs[prompt.k] = self._stored_program(prompt)
+        return self._programs[prompt.k]
+
+    def _stored_program(self, prompt: Prompts) -> Program:
         name = self.rows["program"].iloc[0]
         if (family := built_in(name)) is None:
             raise InputError(f"'{name}' is a user's own family, and a result's code is never run.")

@@ -23,6 +23,7 @@ from icl_lens.storage.journal import Journal, Piece, Row
 from icl_lens.storage.tables import Tables, TableSpec
 from icl_lens.tasks.prompts import Prompts
 from icl_lens.tasks.references.iterates import gd
+from icl_lens.threads import most_workers, side_by_side
 
 N_FOR_OWN, N_FOR_WEIGHTS = 600, 300
 QUERIES_PER_DIM = 4
@@ -122,7 +123,8 @@ def align(model: Model, fitted: Fitted, ks: Sequence[int], eta: float, seed: int
     rows: dict[str, list[Row]] = {"distances": [], "growth": []}
     for readout, (observed, asked, n_choose) in readings.items():
         matcher = Matcher(asked, ks, eta, n_choose, as_weights=readout == "weights")
-        matches = [matcher(values) for values in observed]
+        jobs = (partial(matcher, values) for values in observed)
+        matches = side_by_side(jobs, most_workers(model.device))
         table = ALIGNMENTS[readout].name
         rows[table] = [{"layer": i, **row} for i in layers for row in matches[i].best]
         rows["distances"] += [
@@ -141,12 +143,13 @@ def _choosing_then_scoring(model: Model, fitted: Fitted, n: int) -> Prompts:
 def own_read_out(model: Model, prompts: Prompts) -> Tensor:
     """Returns the last answer [layer, batch], with each layer's query token read out."""
     query, restarts = model.token_map(prompts.k).query, model.restarts
-    answers = []
-    for rows in chunks(len(prompts), query + 1):
+
+    def read(rows: slice) -> Tensor:
         run = restarts.record(prompts.x[rows], prompts.y[rows])
         tokens = torch.stack([resid[:, query] for resid in run.resid])
-        answers.append(restarts.rerun(run, model.n_layers, query, tokens))
-    return finite(model, torch.cat(answers, dim=1))
+        return restarts.rerun(run, model.n_layers, query, tokens)
+
+    return finite(model, torch.cat(restarts.each(read, chunks(len(prompts), query + 1)), dim=1))
 
 
 def _lens_weights(model: Model, fitted: Fitted, prompts: Prompts, k: int, seed: int) -> Tensor:
@@ -158,8 +161,11 @@ def _lens_weights(model: Model, fitted: Fitted, prompts: Prompts, k: int, seed: 
     queries = model.task.draw_x(*shape, seeded(seed, "lens queries", k)).to(model.device)
     layers = range(model.n_layers + 1)
     lenses = torch.stack([fitted.lens(layer, k).to(model.device) for layer in layers])
-    answers = []
-    for rows in chunks(len(prompts), max(shape[1], model.token_map(k).query)):
+
+    def read(rows: slice) -> Tensor:
         resid = model.restarts.at_queries(prompts.x[rows, :k], prompts.y[rows, :k], queries[rows])
-        answers.append(torch.einsum("lbqm,lm->lbq", resid.double(), lenses))
+        return torch.einsum("lbqm,lm->lbq", resid.double(), lenses)
+
+    passes = chunks(len(prompts), max(shape[1], model.token_map(k).query))
+    answers = model.restarts.each(read, passes)
     return implicit_weights(queries - queries.mean(1, keepdim=True), torch.cat(answers, dim=1))

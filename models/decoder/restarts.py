@@ -1,6 +1,7 @@
 """Restarting a stack of blocks from a layer, and from cached keys and values of earlier tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,7 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from icl_lens.models.inputs import chunks, with_query
-from icl_lens.models.restarts import Pass, Resid, Restarts
+from icl_lens.models.restarts import A, B, Pass, Resid, Restarts
+from icl_lens.threads import most_workers, side_by_side
 
 if TYPE_CHECKING:
     from icl_lens.models.decoder.stack import Stack
@@ -18,6 +20,10 @@ QUERIES_PER_PASS = 64
 
 class CachedRestarts(Restarts):
     model: "Stack"
+
+    def each(self, work: Callable[[A], B], items: Sequence[A]) -> list[B]:
+        n_workers = max(1, min(len(items), most_workers(self.model.device)))
+        return side_by_side((partial(work, item) for item in items), n_workers)
 
     def _embedded(self, tokens: Tensor, positions: Tensor | None = None) -> Resid:
         return self.model.embedded(tokens.to(self.model.mask), positions)
@@ -33,6 +39,10 @@ class CachedRestarts(Restarts):
             if layer + 1 in layers:
                 found[layer + 1] = resid
         return [found[layer] for layer in layers]
+
+    def watched(self, x: Tensor, y: Tensor, layers: Sequence[int]) -> tuple[list[Resid], Tensor]:
+        *found, last = self.residuals(x, y, [*layers, self.model.n_layers])
+        return found, self.resume(x, y, self.model.n_layers, last)
 
     def record(self, x: Tensor, y: Tensor) -> Pass:
         length = len(self.model.token_map(x.shape[1] - 1))
@@ -77,11 +87,14 @@ class CachedRestarts(Restarts):
 
     def answer(self, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
         """Runs the context once, and answers all queries from its cached keys and values."""
-        n_context, answers = self.model.token_map(x.shape[1]).query, []
-        for rows in chunks(len(x), max(n_context, min(queries.shape[1], QUERIES_PER_PASS))):
+
+        def answers(rows: slice) -> Tensor:
             groups = self._ask(x[rows], y[rows], queries[rows])
-            answers.append(torch.cat([self.model.read_out(layers[-1]) for layers in groups], dim=1))
-        return torch.cat(answers)
+            return torch.cat([self.model.read_out(layers[-1]) for layers in groups], dim=1)
+
+        n_context = self.model.token_map(x.shape[1]).query
+        passes = chunks(len(x), max(n_context, min(queries.shape[1], QUERIES_PER_PASS)))
+        return torch.cat(self.each(answers, passes))
 
     def at_queries(self, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
         return torch.cat([torch.stack(layers) for layers in self._ask(x, y, queries)], dim=2)

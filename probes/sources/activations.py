@@ -5,7 +5,9 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import IO, Protocol
 
 import torch
@@ -44,17 +46,18 @@ class ScratchArray:
 
     def __init__(self, file: IO[bytes], shape: tuple[int, ...], device: torch.device) -> None:
         self.file, self.shape, self.device = file, shape, device
-        self.row_bytes = 4 * math.prod(shape[1:])
+        self.row_bytes, self._lock = 4 * math.prod(shape[1:]), Lock()
 
     def __getitem__(self, rows: slice) -> Tensor:
         start, stop, _ = rows.indices(self.shape[0])
         values = torch.empty(stop - start, *self.shape[1:])
-        self.file.seek(start * self.row_bytes)
-        self.file.readinto(values.numpy())  # type: ignore[attr-defined]
+        with self._lock:
+            self.file.seek(start * self.row_bytes)
+            self.file.readinto(values.numpy())  # type: ignore[attr-defined]
         return values.to(self.device)
 
     def __setitem__(self, rows: slice, values: Tensor) -> None:
-        with naming(Path(tempfile.gettempdir())):
+        with self._lock, naming(Path(tempfile.gettempdir())):
             self.file.seek(rows.start * self.row_bytes)
             self.file.write(values.float().cpu().contiguous().numpy().data)
 
@@ -100,21 +103,30 @@ def layer_stream(
     # A pass from the middle gets the full length too, since rounding depends on the length.
     last_y = (0, 0, 0, model.layout.length(prompts.k + 1) - length)
     together = max(1, min(len(layers), int(MOST_BYTES_AT_ONCE // (4 * math.prod(shape)))))
+    # A wide stream takes fewer tokens at once, so that they still fit in the processor's cache.
+    crowding = min(3, -(-model.d_model // 96)) if model.device.type == "cpu" else 1
+    restarts, passes = model.restarts, chunks(len(prompts), crowding * length)
     with ExitStack() as stack:
         rooms = (storage(shape, model.device, on_disk) for _ in range(1 if on_disk else together))
         stores = [stack.enter_context(room) for room in rooms]
+
+        @torch.no_grad()
+        def advance(start: int, rows: slice) -> bool:
+            """Stores the layers from number `start` on, and returns whether they are finite.
+
+            It returns no tensor: many small ones would pin the freed memory that lies between them.
+            """
+            known = None
+            if start and not first:
+                known = layers[start - 1], F.pad(stores[-1][rows], last_y)
+            group = layers[start : start + len(stores)]
+            found = restarts.residuals(prompts.x[rows], prompts.y[rows], group, known)
+            for store, resid in zip(stores, found, strict=False):
+                store[rows] = resid[:, first:length]
+            return all(math.isfinite(resid.sum(dtype=torch.float32)) for resid in found)
+
         for start in range(0, len(layers), len(stores)):
             group = layers[start : start + len(stores)]
-            total = torch.zeros((), device=model.device)
-            for rows in chunks(len(prompts), length):
-                known = None
-                if start and not first:
-                    known = layers[start - 1], F.pad(stores[-1][rows], last_y)
-                with torch.no_grad():
-                    found = model.restarts.residuals(prompts.x[rows], prompts.y[rows], group, known)
-                total += sum(resid.sum(dtype=torch.float32) for resid in found)
-                for store, resid in zip(stores, found, strict=False):
-                    store[rows] = resid[:, first:length]
-            if not total.isfinite():
+            if not all(restarts.each(partial(advance, start), passes)):
                 raise Overflow(f"{model.name} has NaN or infinity by layer {group[-1]}.")
             yield from zip(group, stores, strict=False)

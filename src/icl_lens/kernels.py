@@ -4,10 +4,9 @@
 """
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
-FEWEST_NUMBERS = 2**16
+FEWEST_NUMBERS = 2**17
 """Below this, preparing the kernel costs more than it gains."""
 
 
@@ -31,7 +30,3 @@ def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool
     operands = (None if one is None else one.contiguous() for one in (input, weight, bias))
     output: Tensor = torch.ops.mkldnn._linear_pointwise(*operands, then, [], variant)
     return output
-
-
-def inner_products(a: Float[Tensor, "m n"], b: Float[Tensor, "k n"]) -> Float[Tensor, "m k"]:
-    return onednn_linear(a, b, None) if suits_onednn(a, b) else a @ b.T

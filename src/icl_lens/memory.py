@@ -1,5 +1,7 @@
-"""Refusing work that cannot fit, before anything is allocated."""
+"""Refusing work that cannot fit, before anything is allocated, and reusing what is freed."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +18,18 @@ _VERSIONS = {
     "": ("", "memory.max", "memory.current", ""),
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+
+
+def reuse_freed_memory() -> None:
+    """Tells glibc to keep a little of what is freed, which makes a forward pass a tenth faster.
+
+    By default it hands each chunk's activations back to the system, which must then clear them for
+    the next chunk. This holds for the whole process, so only our own commands ask for it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # the names in malloc.h
+        for setting, megabytes in {trim_threshold: 64, top_pad: 32, mmap_threshold: 16}.items():
+            ctypes.CDLL(None).mallopt(setting, megabytes << 20)
 
 
 def available() -> int:

@@ -20,6 +20,8 @@ MOST_WORKERS = 4
 """More would queue for Python's lock."""
 
 _STOP: ContextVar[Event | None] = ContextVar("stop", default=None)
+_ALL_THREADS: ContextVar[int] = ContextVar("all_threads", default=0)
+"""What torch had before `side_by_side` divided them. Preparing a job may use them all too."""
 
 
 def stop_if_asked() -> None:
@@ -29,17 +31,20 @@ def stop_if_asked() -> None:
 
 
 def most_workers(device: torch.device) -> int:
-    return min(MOST_WORKERS, torch.get_num_threads()) if device.type == "cpu" else 1
+    is_plain = device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+    return min(MOST_WORKERS, _ALL_THREADS.get() or torch.get_num_threads()) if is_plain else 1
 
 
 def side_by_side(jobs: Iterable[Callable[[], T]], n_workers: int) -> list[T]:
     """Returns each job's result, in order. This thread reads `jobs`, at most one job ahead."""
     if n_workers == 1:
         return list(map(call, jobs))  # unlike a loop, this lets go of each job before the next
-    n_threads, with_grad = torch.get_num_threads(), torch.is_grad_enabled()
+    before, with_grad = torch.get_num_threads(), torch.is_grad_enabled()
+    n_threads = _ALL_THREADS.get() or before
     share, stop = max(1, n_threads // n_workers), Event()
 
     def start() -> None:
+        torch.get_num_threads()  # first use resets a thread's count to the last one set anywhere
         torch.set_num_threads(share)
         torch.set_grad_enabled(with_grad)
         _STOP.set(stop)
@@ -47,6 +52,7 @@ def side_by_side(jobs: Iterable[Callable[[], T]], n_workers: int) -> list[T]:
     futures: list[Future[T]] = []
     running: set[Future[T]] = set()
     torch.set_num_threads(share)
+    token = _ALL_THREADS.set(n_threads)
     try:
         with ThreadPoolExecutor(n_workers, initializer=start) as pool, ExitStack() as stack:
             stack.callback(stop.set)  # before the pool waits for its workers
@@ -59,4 +65,5 @@ def side_by_side(jobs: Iterable[Callable[[], T]], n_workers: int) -> list[T]:
                 running.add(futures[-1])
             return [future.result() for future in futures]
     finally:
-        torch.set_num_threads(n_threads)
+        _ALL_THREADS.reset(token)
+        torch.set_num_threads(before)

@@ -59,24 +59,29 @@ class AnswerLenses:
 
     @classmethod
     def fit(cls, runner: ModelRunner, n_prompts: int) -> "AnswerLenses":
+        def read(prompts: Prompts) -> tuple[Tensor, Tensor]:
+            answers, streams = runner.run(prompts, runner.queries)
+            return streams, answers.T[..., None]
+
         halves = []
         for half in ("first", "second"):
             ridge = Ridge()
-            pieces = runner.pieces(runner.prompts(f"{half} lens", n_prompts // 2))
-            for prompts in track(pieces, f"Fitting lenses, {half} half"):
-                answers, streams = runner.run(prompts, runner.queries)
-                ridge.add(streams, answers.T[..., None])
+            prompts = runner.prompts(f"{half} lens", n_prompts // 2)
+            for rows in track(runner.groups(len(prompts)), f"Fitting lenses, {half} half"):
+                for part in runner.in_passes(read, prompts[rows]):
+                    ridge.add(*part)
             halves.append(ridge.solve())
         return cls(runner, halves)
 
     def read(self, prompts: Prompts) -> LensReadings:
-        answers, halves, by_next = [], [], []
         weight = (self.halves[0].weight + self.halves[1].weight) / 2
-        for piece in self.runner.pieces(prompts):
-            answer, streams = self.runner.run(piece, self.runner.queries)
-            answers.append(answer)
-            halves.append(torch.stack([half(streams)[..., 0].mT for half in self.halves]))
-            by_next.append((streams[:-1] @ weight[1:])[..., 0].mT)
+
+        def read(piece: Prompts) -> tuple[Tensor, Tensor, Tensor]:
+            answers, streams = self.runner.run(piece, self.runner.queries)
+            both = torch.stack([half(streams)[..., 0].mT for half in self.halves])
+            return answers, both, (streams[:-1] @ weight[1:])[..., 0].mT
+
+        answers, halves, by_next = zip(*self.runner.in_passes(read, prompts), strict=True)
         first, second = torch.cat(halves, dim=2)
         masked = self.runner.masked(prompts)
         both = masked.clip((first + second) / 2), masked.clip((first - second) / 2)

@@ -1,20 +1,23 @@
 """Draws the prompts on which programs are compared with a model, and runs the model on them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from icl_lens.analyses.programs.rules.masked import MaskedPrompts
-from icl_lens.models.inputs import chunks, last_answer
+from icl_lens.models.inputs import chunks, last_answer, prompts_per_pass
 from icl_lens.models.interface import Model
 from icl_lens.models.restarts import Resid
 from icl_lens.seeds import seeded
-from icl_lens.tasks.prompts import Prompts
+from icl_lens.tasks.prompts import Prompts, in_chunks
 from icl_lens.tasks.tokens import TokenMap
+from icl_lens.threads import MOST_WORKERS
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,14 @@ class ModelRunner:
         x = prompts.x.float().mT.contiguous().mT  # expressions want the points adjacent in memory
         return MaskedPrompts(x, prompts.y.float(), sees.to(x))
 
-    def pieces(self, prompts: Prompts) -> list[Prompts]:
-        """Returns `prompts`, cut into forward passes."""
-        return [prompts[rows] for rows in chunks(len(prompts), len(self.tokens))]
+    def groups(self, n_prompts: int) -> list[slice]:
+        """Returns slices of a few passes each, which can run side by side and fit in memory."""
+        return in_chunks(slice(0, n_prompts), MOST_WORKERS * prompts_per_pass(len(self.tokens)))
+
+    def in_passes(self, work: Callable[[Prompts], T], prompts: Prompts) -> list[T]:
+        """Cuts `prompts` into forward passes, and returns `work` of each."""
+        pieces = [prompts[rows] for rows in chunks(len(prompts), len(self.tokens))]
+        return self.model.restarts.each(work, pieces)
 
     def answers(self, prompts: Prompts) -> Float[Tensor, "batch k"]:
         x, y = prompts.x, prompts.y
@@ -71,24 +79,22 @@ class ModelRunner:
 
     def resumed(self, prompts: Prompts, layer: int, resid: Resid) -> Float[Tensor, "batch k"]:
         """Returns the answers, had the stream at `layer` been `resid`."""
-        answers = self.model.restarts.resume(prompts.x, prompts.y, layer, resid)
-        return self.masked(prompts).clip(answers[:, self.ks if self.is_causal else [-1]].float())
+        return self._asked(prompts, self.model.restarts.resume(prompts.x, prompts.y, layer, resid))
 
     def streams(self, prompts: Prompts, positions: Sequence[int]) -> list[Tensor]:
         """Returns each layer's stream [position, batch, d_model], for any number of prompts."""
-        pieces = [self.run(piece, positions)[1] for piece in self.pieces(prompts)]
+        pieces = self.in_passes(lambda piece: self.run(piece, positions)[1], prompts)
         return [torch.cat(layer, dim=1) for layer in zip(*pieces, strict=True)]
 
     def run(
         self, prompts: Prompts, positions: Sequence[int]
     ) -> tuple[Float[Tensor, "batch k"], Float[Tensor, "layer position batch d_model"]]:
         """Returns the answers, and every layer's stream at `positions`, from one pass."""
-        streams = {}
+        layers = range(self.model.n_layers + 1)
+        streams, answers = self.model.restarts.watched(prompts.x, prompts.y, layers)
+        at_positions = [resid[:, positions].flatten(2).transpose(0, 1).float() for resid in streams]
+        return self._asked(prompts, answers), torch.stack(at_positions)
 
-        def keep(resid: Tensor, hook: Any) -> None:
-            if resid.shape[1] >= len(self.tokens):  # a model may run once for each prefix
-                streams[hook.name] = resid[:, positions].flatten(2).transpose(0, 1).float()
-
-        with self.model.hooks(fwd_hooks=[(name, keep) for name in self.model.layer_hooks]):
-            answers = self.answers(prompts)
-        return answers, torch.stack([streams[name] for name in self.model.layer_hooks])
+    def _asked(self, prompts: Prompts, answers: Tensor) -> Float[Tensor, "batch k"]:
+        """Returns those of one pass's answers that follow `ks` examples."""
+        return self.masked(prompts).clip(answers[:, self.ks if self.is_causal else [-1]].float())

@@ -12,6 +12,7 @@ from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.analyses.programs.search.scores import correlation
 from icl_lens.analyses.programs.tests.traces import by_role, for_each_point
 from icl_lens.models.heads import Component
+from icl_lens.models.inputs import chunks
 from icl_lens.storage.journal import Row
 from icl_lens.tasks.tokens import Token
 
@@ -31,7 +32,7 @@ def head_rows(runner: ModelRunner, program: Program, n_prompts: int) -> Iterator
     plain = _varying((masked.x @ masked.x.mT)[:, runner.ks, :-1], sees)
     states = program.states(masked)
     kept: dict[int, list[Tensor]] = {layer: [] for layer in hooks}
-    for piece in runner.pieces(prompts):
+    for piece in (prompts[rows] for rows in chunks(len(prompts), len(runner.tokens))):
         _, cache = model.run_with_cache(piece.x, piece.y, names_filter=list(hooks.values()))
         for layer, hook in hooks.items():
             kept[layer].append(cache[hook][:, :, runner.queries].float())

@@ -6,6 +6,7 @@ of the model runs from there. Each position has its own encoder, which reads eve
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import torch
@@ -21,6 +22,7 @@ from icl_lens.progress import track
 from icl_lens.stats.estimate import Estimate
 from icl_lens.storage.journal import Row
 from icl_lens.tasks.tokens import TokenMap
+from icl_lens.threads import most_workers, side_by_side
 
 SOFTENING = 0.25
 """This share of its mean is added to a squared length before anything is divided by it."""
@@ -46,11 +48,24 @@ def stitch(
         return _features(traces[i], runner.tokens, step, rows, n_fit)
 
     fits = {pair: Ridge() for pair in product(range(len(programs)), range(len(layers)))}
+    n_workers = most_workers(runner.model.device)
+
+    def fit(pair: tuple[int, int], rows: slice, streams: Tensor) -> None:
+        fits[pair].add(features(*pair, rows), streams[layers[pair[1]]])
+
     for rows in track(chunks(n_fit, len(positions)), "Fitting encoders"):
         _, streams = runner.run(prompts[rows], positions)
-        for (i, step), ridge in fits.items():
-            ridge.add(features(i, step, rows), streams[layers[step]])
-    encoders = {pair: fits.pop(pair).solve() for pair in list(fits)}
+        side_by_side((partial(fit, pair, rows, streams) for pair in fits), n_workers)
+    pairs = list(fits)
+    encoders = dict(
+        zip(pairs, side_by_side((fits.pop(p).solve for p in pairs), n_workers), strict=True)
+    )
+
+    def stitched(rows: slice, streams: Tensor, pair: tuple[int, int]) -> tuple[float, Tensor]:
+        """Returns the encoding's squared error, and the answers with it in place."""
+        stream, layer = encoders[pair](features(*pair, rows)), layers[pair[1]]
+        answers = runner.resumed(prompts[rows], layer, stream.transpose(0, 1).contiguous())
+        return float((stream - streams[layer]).square().sum()), answers
 
     intact, misses = [], {pair: list[Tensor]() for pair in encoders}
     left, whole = torch.zeros(len(programs), len(layers)), torch.zeros(len(layers))
@@ -59,11 +74,10 @@ def stitch(
         answers, streams = runner.run(prompts[rows], positions)
         intact.append(answers)
         whole += (streams - streams.mean(2, True)).square().sum((1, 2, 3))[layers].cpu()
-        for (i, step), encoder in encoders.items():
-            stream = encoder(features(i, step, rows))
-            left[i, step] += float((stream - streams[layers[step]]).square().sum())
-            resid = stream.transpose(0, 1).contiguous()
-            misses[i, step].append(runner.resumed(prompts[rows], layers[step], resid) - answers)
+        results = runner.model.restarts.each(partial(stitched, rows, streams), pairs)
+        for pair, (error, changed) in zip(pairs, results, strict=True):
+            left[pair] += error
+            misses[pair].append(changed - answers)
 
     def result(i: int, step: int) -> Stitch:
         miss, r2 = torch.cat(misses[i, step]), 1 - float(left[i, step] / whole[step])
