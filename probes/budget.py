@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from icl_lens.memory import GB, available, require
-from icl_lens.probes.fit.moments import chunk_size, n_pairs
+from icl_lens.probes.fit.moments import chunk_size, n_to_search
 from icl_lens.probes.fit.splits import Split
 from icl_lens.probes.sources.activations import MOST_BYTES_AT_ONCE, check_scratch
 from icl_lens.probes.sources.source import ActivationSource
@@ -24,6 +24,9 @@ class Budget:
     n_layers: float = math.inf
     """How many layers' activations, for all of the probes' prompts, fit in memory."""
 
+    spare: float = 0
+    """The bytes that are left while they are probed."""
+
     def is_tight(self, share: float) -> bool:
         """Returns whether work on this multiple of the probes' prompts needs a scratch file."""
         return self.on_disk or share > self.n_layers
@@ -40,7 +43,8 @@ def budget(
     prompt = 4 * n_positions * d_model
     outputs = 2 * sum(widths)  # each with its shuffled twin
     by_prompts = 4 * split.total * (source.n_points * (source.task.n_dims + 3) + 2 * outputs)
-    moments = 4 * n_pairs(n_positions) * n_pairs(d_model) + 4 * prompt * d_model
+    n_searched = n_to_search(split.n_fit, n_positions, d_model, min(widths, default=n_positions))
+    moments = n_searched * (prompt + 32 * len(widths) * d_model) + 4 * prompt * d_model
     in_flight = 2 * min(split.n_fit, chunk_size(n_positions, d_model)) + split.n_validation
     held = max(in_flight, 2 * split.n_validation + split.n_test)
     solver = 5 * prompt * outputs + 80 * len(widths) * d_model * (d_model + split.n_validation)
@@ -57,4 +61,5 @@ def budget(
         return Budget(on_disk=True, n_workers=1)
     fit = int((spare + fitting - layer) // (fitting + layer))  # one more copy waits its turn
     n_workers = max(1, min(fit, most_workers(source.device)))
-    return Budget(on_disk=False, n_workers=n_workers, n_layers=1 + spare / layer)
+    beside = (n_workers - 1) * fitting + (n_workers + 1) * layer if n_workers > 1 else 0
+    return Budget(False, n_workers, n_layers=1 + spare / layer, spare=spare - beside)

@@ -7,9 +7,10 @@ from scipy.optimize import minimize
 from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 
+from icl_lens.probes.fit import mlp
 from icl_lens.probes.fit.layer import Question, probe_layer
 from icl_lens.probes.fit.linear import LinearFitter, Problem
-from icl_lens.probes.fit.moments import PairMoments, TokenMoments
+from icl_lens.probes.fit.moments import Sample, TokenMoments, pooled_grams
 from icl_lens.probes.fit.ridge import PENALTIES
 from icl_lens.probes.fit.splits import Split
 from icl_lens.seeds import seeded
@@ -131,13 +132,30 @@ def test_single_positions_match_scikit_learn(tangled):
 
 def test_moments_give_the_pooled_covariance_and_its_gradient(tangled):
     h, v = tangled
-    moments = PairMoments(h, TokenMoments(h, v, SPLIT), SPLIT)
-    s, against = noise(2, 5).abs().requires_grad_(), noise(2, D, D)
-    against = against + against.mT
+    s, weight, ridge = noise(2, 5).abs().requires_grad_(), noise(2, D, 3), noise(2, D).abs()
     grams = torch.stack([torch.cov((row @ h[SPLIT.fit, :5]).T, correction=0) for row in s])
-    assert torch.allclose(moments.grams(s), grams, rtol=1e-3, atol=1e-2)
-    [gradient] = torch.autograd.grad((grams * against).sum(), s)
-    assert torch.allclose(moments.slopes(s, against), gradient, rtol=1e-3, atol=1)
+    [gradient] = torch.autograd.grad((grams * (weight @ weight.mT + ridge.diag_embed())).sum(), s)
+    with torch.no_grad():
+        on_sample, slopes = Sample(h, SPLIT.n_fit, 5).grams(s)
+        assert torch.allclose(on_sample, grams, rtol=1e-3, atol=1e-2)
+        assert torch.allclose(slopes(weight, ridge), gradient, rtol=1e-3, atol=1)
+        on_all = pooled_grams(h, TokenMoments(h, v, SPLIT), SPLIT, s)
+        assert torch.allclose(on_all, grams, rtol=1e-3, atol=1e-2)
+
+
+def test_the_mlps_gradient_is_autograds(tangled):
+    problem, rows = Problem(tangled[1], P, SPLIT), slice(100, 200)
+    fitter = LinearFitter(tangled[0], [problem])
+    batch = mlp._Batch(fitter, [mlp.Start(problem, fitter.pooled[problem])], seeded(0))
+    weights = mlp._Weights(*(0.1 * noise(*part.shape) for part in batch.first))
+    ours = batch._gradient(weights, batch.fixed, rows, moves_s=True)
+    w_in, b_in, w_out, linear, bias, logits = leaves = [w[0].requires_grad_() for w in weights]
+    s = (batch.fixed.log_s[0] + mlp.POOLING_PACE * logits).softmax(0)
+    z = batch.fixed.whitener[0] @ (s @ (tangled[0][rows] - batch.mean)).T
+    output = w_out @ torch.nn.functional.gelu(w_in @ z + b_in) + linear @ z + bias
+    theirs = torch.autograd.grad((output - batch.fixed.targets[0, :, rows]).square().mean(), leaves)
+    for one, other in zip(ours, theirs, strict=True):
+        torch.testing.assert_close(one[0], other, rtol=1e-3, atol=1e-4)
 
 
 def test_r2_matches_scikit_learn_and_its_interval_covers_the_truth():
@@ -161,15 +179,29 @@ def test_the_interval_of_a_mean_has_the_textbook_width(n):
     assert mean["low"] < mean["value"] < mean["high"]
 
 
+def test_the_interval_of_a_skewed_mean_is_the_studentised_bootstraps():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=200) ** 4
+    draws, error = rng.choice(values, (20_000, 200)), values.std() / 200**0.5
+    t = (draws.mean(1) - values.mean()) / (draws.std(1) / 200**0.5)
+    [ours] = Estimate.mean(torch.tensor(values)).columns("value")
+    assert (ours["high"] - ours["value"]) / error == pytest.approx(-np.quantile(t, 0.025), rel=0.15)
+    assert ours["high"] > np.quantile(draws.mean(1), 0.975) + 0.3 * error  # not the percentile
+
+
+def test_an_interval_stays_where_a_sample_could_be():
+    one_error = torch.zeros(400).index_fill(0, torch.tensor(7), 1)
+    [rate] = Estimate.mean(one_error).columns("value")
+    assert rate["low"] == 0 and 3 / 400 <= rate["high"] <= 8 / 400  # the exact limit is 5.6 / 400
+    assert Estimate.mean(torch.ones(50)).columns("v") == [{"v": 1, "low": 1, "high": 1}]
+
+
+def test_batches_of_different_sizes_add_their_variances():
+    [gap] = (Estimate.mean(noise(100)) - Estimate.mean(noise(300))).columns("value")
+    assert gap["high"] - gap["low"] == pytest.approx(3.92 * (1 / 100 + 1 / 300) ** 0.5, rel=0.2)
+
+
 def test_the_single_token_mlp_is_not_misled_by_the_linear_heads_token(resid):
     tokens = unit(resid)
     r2, _ = run(resid, tokens[:, 5, :3] * tokens[:, 5, 7:] + 0.8 * tokens[:, 1, 3:6])
     assert r2["linear", "single_position"] < 0.45 and r2["mlp", "single_position"] > 0.5
-
-
-def test_large_moments_are_the_same_through_onednn():
-    resid, split = torch.randn(3000, 3, 32, generator=seeded(0)).cumsum(1), Split(3000, 0, 0)
-    s = torch.tensor([[0.2, 0.5, 0.3]])
-    with torch.no_grad():
-        grams = PairMoments(resid, TokenMoments(resid, resid[:, 0], split), split).grams(s)
-    torch.testing.assert_close(grams[0], (s[0] @ resid).T.cov(correction=0), atol=1e-4, rtol=1e-4)

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from icl_lens.probes.fit.moments import PairMoments, Pooling, TokenMoments
+from icl_lens.probes.fit.moments import Pooling, Sample, TokenMoments, n_to_search, pooled_grams
 from icl_lens.probes.fit.pooling import best_pooling
 from icl_lens.probes.fit.readout import Readout, pool, stack_weights
 from icl_lens.probes.fit.ridge import solve_ridge
@@ -111,30 +111,36 @@ class LinearFitter:
         return Fit(Readout(s, centre, weight.to(problem.values) * problem.scale, problem.mean), r2)
 
     @cached_property
-    def pairs(self) -> PairMoments:
-        return PairMoments(self.stream, self.moments, self.split)
-
-    @cached_property
     def pooled(self) -> dict[Problem, Fit]:
         """R² is not concave in s, so s is searched both from even weights and from the best token.
-        Validation prompts choose among the two results and that token alone."""
-        fits = {}
+        Validation prompts choose between the better result and that token alone."""
+        fits: dict[Problem, Fit] = {}
         for group in batches(self.problems, lambda problem: problem.width):
             tokens = [best_of(self.single[problem]) for problem in group]
             token = stack_weights([fit.readout.position_weights for fit in tokens])
             lengths = [problem.n_positions for problem in group]
             even = stack_weights([token.new_full([n], 1 / n) for n in lengths])
-            cross = torch.stack([self._cross[problem][: even.shape[1]] for problem in group * 2])
-            starts = torch.cat([even, even.lerp(token, TOKEN_SHARE)])
-            fitted = self.on_poolings(group * 2, best_pooling(self.pairs, cross, starts))
-            for i, problem in enumerate(group):
-                fits[problem] = best_of([tokens[i], fitted[i], fitted[i + len(group)]])
+            s = self._search(group, torch.cat([even, even.lerp(token, TOKEN_SHARE)]))
+            fitted = self.on_poolings(group, s, self.grams(s))
+            fits.update(zip(group, map(best_of, zip(tokens, fitted, strict=True)), strict=True))
         return fits
 
-    def on_poolings(self, problems: Sequence[Problem], s: Pooling) -> list[Fit]:
+    def _search(self, problems: Sequence[Problem], starts: Pooling) -> Pooling:
+        """Returns each problem's best position weights. `starts` has two rows for each."""
+        n_positions, width = starts.shape[1], problems[0].width
+        n = n_to_search(self.split.n_fit, n_positions, self.stream.shape[2], width)
+        sample = Sample(self.stream, n, n_positions)
+        cross = sample.cross(torch.cat([problem.standard[:n] for problem in problems], dim=1))
+        s, explained = best_pooling(sample, torch.stack(cross.split(width, dim=2) * 2), starts)
+        (first, second), (from_first, from_second) = explained.chunk(2), s.chunk(2)
+        return torch.where((first >= second)[:, None], from_first, from_second)
+
+    def grams(self, s: Pooling) -> Float[Tensor, "probe d_model d_model"]:
+        return pooled_grams(self.stream, self.moments, self.split, s)
+
+    def on_poolings(self, problems: Sequence[Problem], s: Pooling, grams: Tensor) -> list[Fit]:
         """Returns the best linear probe for each problem, on its row of given position weights."""
-        fits = []
-        grams, validation = self.pairs.grams(s), pool(s, self.validation)
+        fits, validation = [], pool(s, self.validation)
         for problem, weights, gram, x in zip(problems, s, grams, validation, strict=True):
             weights = pad(weights, (0, problem.n_positions - len(weights)))
             cross = torch.tensordot(weights, self._cross[problem][: len(weights)], dims=1)

@@ -6,7 +6,7 @@ whether the result beats the linear probe at all.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from jaxtyping import Float
@@ -15,18 +15,20 @@ from torch.nn.functional import gelu
 from torch.optim.adam import adam
 
 from icl_lens.probes.fit.linear import Fit, LinearFitter, Problem, batches, best_of
-from icl_lens.probes.fit.readout import Readout, stack_weights
+from icl_lens.probes.fit.readout import Readout, pool, stack_weights
 from icl_lens.probes.fit.ridge import principal_axes
 from icl_lens.tasks.prompts import in_chunks
 from icl_lens.threads import stop_if_asked
 
 HIDDEN = 256
 BATCH = 256
-ADAM: dict[str, Any] = {"lr": 0.01, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.0}
+ADAM: dict[str, Any] = {"lr": 0.01, "beta1": 0.8, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.0}
 ADAM |= {"amsgrad": False, "maximize": False}
-POOLING_PACE = 5.0
+POOLING_PACE = 10.0
 """How much faster the logits of s move than the weights."""
-POOLING_WAITS = 20
+POOLING_EVERY = 4
+"""s moves only once in so many steps, since its gradient costs as much as all the others."""
+POOLING_WAITS = 40
 """Steps before s moves. Otherwise it can settle on a weak linear signal before the hidden layer
 has noticed a stronger one at another token."""
 WHITENING_FLOOR = 0.2
@@ -34,8 +36,9 @@ WHITENING_FLOOR = 0.2
 AVERAGING = 0.05
 """The weights that are scored are a running average, which stands in for a decaying rate."""
 STEPS_PER_CHECK, MAX_CHECKS, PATIENCE = 40, 20, 2
-MIN_GAIN = 0.004
-"""A probe stops once its validation R² gains less than this over `PATIENCE` checks."""
+MIN_GAIN, SHARE_OF_GAIN = 0.004, 0.15
+"""A probe stops once its validation R² gains, over `PATIENCE` checks, less than `MIN_GAIN` plus
+this share of all that it has gained, times what it leaves unexplained."""
 FAINT = 0.3
 """Below this R², the linear probe says little of where an MLP should look, so s starts even."""
 
@@ -59,30 +62,67 @@ def fit_mlps(fitter: LinearFitter, starts: list[Start], generator: torch.Generat
     return [best_of([start.linear, fits[start]]) for start in starts]
 
 
+class _Weights(NamedTuple):
+    """The parameters of several probes, on whitened activations. Each is [probe, out, in]."""
+
+    w_in: Tensor
+    b_in: Tensor
+    w_out: Tensor
+    linear: Tensor
+    bias: Tensor
+    logits: Tensor
+
+    def of(self, rows: Tensor) -> Self:
+        return type(self)(*(part[rows] for part in self))
+
+
+class _Fixed(NamedTuple):
+    """What each of several probes keeps while it is trained."""
+
+    log_s: Float[Tensor, "probe position"]
+    whitener: Float[Tensor, "probe d_model d_model"]
+    targets: Float[Tensor, "probe output batch"]
+
+    def of(self, rows: Tensor) -> Self:
+        return type(self)(*(part[rows] for part in self))
+
+    def s(self, weights: _Weights) -> Float[Tensor, "probe position"]:
+        return (self.log_s + POOLING_PACE * weights.logits).softmax(1)
+
+
 class _Batch:
-    """Each probe's parameters are one flat vector, so that finished probes simply drop out."""
+    """Probes that take the same prompts at each step. Those that have finished drop out.
+
+    Gradients are written out, since that is quicker than autograd on such small products. Prompts
+    run along the last axis, since thin products are slow.
+    """
 
     def __init__(self, fitter: LinearFitter, starts: list[Start], generator: torch.Generator):
-        self.fitter, self.generator = fitter, generator
+        self.fitter, self.generator, self.pools = fitter, generator, starts[0].pools
         self.problems = [start.problem for start in starts]
         s = stack_weights([self._first_weights(start) for start in starts])
-        self.log_s, self.mean = s.log(), fitter.moments.mean[: s.shape[1]]
-        self.tokens = None if starts[0].pools else s.argmax(1)
-        self.width, d_model = self.problems[0].width, self.mean.shape[1]
-        self.targets = torch.stack([p.standard for p in self.problems]) * self.width**0.5
-        self.shapes = [(1, s.shape[1]), (HIDDEN, d_model), (HIDDEN, 1), (self.width, HIDDEN)]
-        self.shapes += [(self.width, d_model), (self.width, 1)]
-        whiteners, parameters = [], []
-        linears, grams = fitter.on_poolings(self.problems, s), fitter.pairs.grams(s)
-        w_in = torch.randn(HIDDEN, d_model, generator=generator).to(s) / d_model**0.5
-        for problem, start, gram in zip(self.problems, linears, grams, strict=True):
+        self.mean, self.width = fitter.moments.mean[: s.shape[1]], self.problems[0].width
+        grams = fitter.grams(s) if self.pools else fitter.moments.gram[s.argmax(1)]
+        whiteners, linears = [], []
+        for problem, start, gram in zip(
+            self.problems, fitter.on_poolings(self.problems, s, grams), grams, strict=True
+        ):
             eigenvalues, axes = principal_axes(gram)
             whiteners.append(axes * (eigenvalues + WHITENING_FLOOR).rsqrt())
             weight = start.readout.weight * self.width**0.5 / problem.scale
-            parts = [s.new_zeros(shape) for shape in self.shapes]
-            parts[1], parts[4] = w_in, torch.linalg.solve(whiteners[-1], weight.double()).T.float()
-            parameters.append(torch.cat([p.flatten() for p in parts]))
-        self.whiteners, self.first = torch.stack(whiteners).float(), torch.stack(parameters)
+            linears.append(torch.linalg.solve(whiteners[-1], weight.double()).T)
+        targets = torch.stack([p.standard.T for p in self.problems]) * self.width**0.5
+        self.fixed = _Fixed(s.log(), torch.stack(whiteners).float().mT.contiguous(), targets)
+        n, d_model = len(s), self.mean.shape[1]
+        w_in = torch.randn(HIDDEN, d_model, generator=generator).to(s) / d_model**0.5
+        self.first = _Weights(
+            w_in.repeat(n, 1, 1),
+            s.new_zeros(n, HIDDEN, 1),
+            s.new_zeros(n, self.width, HIDDEN),
+            torch.stack(linears).float(),
+            s.new_zeros(n, self.width, 1),
+            torch.zeros_like(s),
+        )
 
     @staticmethod
     def _first_weights(start: Start) -> Tensor:
@@ -92,77 +132,87 @@ class _Batch:
         doubt = torch.where(start.linear.validation_r2 < FAINT, 1, 0.02)
         return s.lerp(torch.full_like(s, 1 / len(s)), doubt)
 
-    def _unpack(self, flat: Tensor, rows: Tensor | list[int]) -> list[Tensor]:
-        """Returns s, and the weights on whitened activations, each [probe, outputs, inputs]."""
-        parts = flat.split([a * b for a, b in self.shapes], dim=1)
-        logits, *weights = (parts[i].unflatten(1, shape) for i, shape in enumerate(self.shapes))
-        return [(self.log_s[rows] + POOLING_PACE * logits[:, 0]).softmax(1), *weights]
+    def _forward(
+        self, weights: _Weights, fixed: _Fixed, prompts: slice
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """Returns the errors, the hidden layer after and before its GELU, the whitened input and
+        the prompts' activations."""
+        resid, s = self.fitter.stream[prompts][:, : len(self.mean)], fixed.s(weights)
+        pooled = pool(s, resid) if self.pools else resid[:, s.argmax(1)].transpose(0, 1)
+        z = fixed.whitener @ pooled.sub_((s @ self.mean)[:, None]).mT
+        before = torch.baddbmm(weights.b_in, weights.w_in, z)
+        hidden = gelu(before)
+        errors = torch.baddbmm(weights.bias - fixed.targets[..., prompts], weights.linear, z)
+        return errors.baddbmm_(weights.w_out, hidden), hidden, before, z, resid
 
-    def _pooled(
-        self, s: Tensor, rows: Tensor, resid: Tensor
-    ) -> Float[Tensor, "probe batch d_model"]:
-        by_position = resid[:, : len(self.mean)].transpose(0, 1)
-        if self.tokens is not None:
-            return by_position[self.tokens[rows]] - self.mean[self.tokens[rows], None]
-        centred = torch.sub(by_position, self.mean[:, None], out=resid.new_empty(by_position.shape))
-        return (s @ centred.flatten(1)).view(-1, *centred.shape[1:])
-
-    def _errors(
-        self, flat: Tensor, rows: Tensor, prompts: slice, s_waits: bool = False
-    ) -> Float[Tensor, "probe batch"]:
-        """Returns squared errors. Prompts run along the last axis, since thin products are slow."""
-        s, w_in, b_in, w_out, weight, bias = self._unpack(flat, rows)
-        s = s.detach() if s_waits else s
-        z = (self._pooled(s, rows, self.fitter.stream[prompts]) @ self.whiteners[rows]).mT
-        output = torch.baddbmm(bias, weight, z).baddbmm(w_out, gelu(torch.baddbmm(b_in, w_in, z)))
-        errors: Tensor = output - self.targets[:, prompts][rows].mT
-        return errors.square().mean(1)
+    def _gradient(
+        self, weights: _Weights, fixed: _Fixed, prompts: slice, moves_s: bool
+    ) -> list[Tensor]:
+        """Returns the gradient of the mean squared error, in the order of `weights`. That of the
+        logits comes last, and only if `moves_s`."""
+        errors, hidden, before, z, resid = self._forward(weights, fixed, prompts)
+        errors *= 2 / errors[0].numel()
+        inner = torch.ops.aten.gelu_backward(weights.w_out.mT @ errors, before)
+        first = [inner @ z.mT, inner.sum(2, True)]
+        last = [errors @ hidden.mT, errors @ z.mT, errors.sum(2, True)]
+        if not moves_s:
+            return first + last
+        pull = (inner.mT @ weights.w_in).baddbmm_(errors.mT, weights.linear) @ fixed.whitener
+        slopes = (pull.transpose(0, 1) @ resid.mT).sum(0) - pull.sum(1) @ self.mean.T
+        s = fixed.s(weights)
+        return [*first, *last, POOLING_PACE * s * (slopes - (s * slopes).sum(1, keepdim=True))]
 
     def train(self) -> list[Fit]:
-        best = self.first
-        rows = torch.arange(len(best), device=best.device)
-        state = torch.stack([best, best, torch.zeros_like(best), torch.zeros_like(best)])
-        total = self.targets[:, self.fitter.split.validation].square().mean((1, 2))
-        history = [1 - self._validate(best, rows) / total]
+        best, fixed = self.first, self.fixed
+        rows = torch.arange(len(self.problems), device=self.mean.device)
+        at_rest = _Weights(*map(torch.zeros_like, best))
+        state = [one.of(rows) for one in (best, best, at_rest, at_rest)]
+        history = [self._validate(best, fixed)]
         while len(rows) and len(history) <= MAX_CHECKS:
-            average = self._advance(state, rows, done=(len(history) - 1) * STEPS_PER_CHECK)
-            r2 = history[-1].clone()
-            r2[rows] = 1 - self._validate(average, rows) / total[rows]
-            best[rows] = torch.where((r2 > history[-1])[rows, None], average, best[rows])
+            average = self._advance(state, fixed, (len(history) - 1) * STEPS_PER_CHECK)
+            r2 = history[-1].index_copy(0, rows, self._validate(average, fixed))
+            is_better = (r2 > history[-1])[rows]
+            for kept, new in zip(best, average, strict=True):
+                kept[rows[is_better]] = new[is_better]
             history.append(torch.fmax(r2, history[-1]))
             if len(history) > PATIENCE:
-                gaining = (history[-1] - history[-1 - PATIENCE])[rows] > MIN_GAIN
-                rows, state = rows[gaining], state[:, gaining]
+                lately, in_all = ((history[-1] - history[i])[rows] for i in (-1 - PATIENCE, 0))
+                gaining = lately > MIN_GAIN + SHARE_OF_GAIN * in_all * (1 - history[-1][rows])
+                rows, fixed = rows[gaining], fixed.of(gaining)
+                state = [one.of(gaining) for one in state]
         return [self._fit(best, i, r2) for i, r2 in enumerate(history[-1])]
 
-    def _advance(self, state: Tensor, rows: Tensor, done: int) -> Tensor:
+    def _advance(self, state: list[_Weights], fixed: _Fixed, done: int) -> _Weights:
         """Trains until the next check, in place, and returns the averaged parameters."""
-        flat, average, momentum, variance = state.unbind()
-        n_fit, count = self.fitter.split.n_fit, state.new_tensor(done)
-        size = min(BATCH, n_fit)
+        weights, average, momentum, variance = state
+        n_fit, size = self.fitter.split.n_fit, min(BATCH, self.fitter.split.n_fit)
+        n_moves = max(0, done - POOLING_WAITS) // POOLING_EVERY
+        counts = [self.mean.new_tensor(n) for n in [done] * (len(weights) - 1) + [n_moves]]
         # Prompts are independent, so a run of them from a random offset is a random batch.
         offsets = torch.randint(n_fit - size + 1, (STEPS_PER_CHECK,), generator=self.generator)
         for step, offset in enumerate(offsets.tolist(), start=done):
             stop_if_asked()
-            with torch.enable_grad():
-                leaf = flat.detach().requires_grad_()
-                prompts = slice(offset, offset + size)
-                errors = self._errors(leaf, rows, prompts, s_waits=step < POOLING_WAITS)
-                [gradient] = torch.autograd.grad(errors.mean(1).sum(), leaf)
-            adam([flat], [gradient], [momentum], [variance], [], [count], fused=True, **ADAM)
-            average.lerp_(flat, AVERAGING)
+            moves_s = self.pools and step >= POOLING_WAITS and step % POOLING_EVERY == 0
+            gradient = self._gradient(weights, fixed, slice(offset, offset + size), moves_s)
+            moving = (list(one[: len(gradient)]) for one in (weights, momentum, variance, counts))
+            values, momenta, variances, steps = moving
+            adam(values, gradient, momenta, variances, [], steps, fused=True, **ADAM)
+            for mean, now in zip(average, weights, strict=True):
+                mean.lerp_(now, AVERAGING)
         return average
 
-    def _validate(self, flat: Tensor, rows: Tensor) -> Tensor:
-        parts = in_chunks(self.fitter.split.validation, BATCH)
-        return torch.cat([self._errors(flat, rows, prompts) for prompts in parts], dim=1).mean(1)
+    def _validate(self, weights: _Weights, fixed: _Fixed) -> Float[Tensor, " probe"]:
+        """Returns R² on the validation prompts."""
+        validation = self.fitter.split.validation
+        parts = (self._forward(weights, fixed, rows)[0] for rows in in_chunks(validation, BATCH))
+        left = torch.stack([errors.square().sum((1, 2)) for errors in parts]).sum(0)
+        return 1 - left / fixed.targets[..., validation].square().sum((1, 2))
 
-    def _fit(self, flat: Tensor, row: int, r2: Tensor) -> Fit:
-        problem = self.problems[row]
-        s, *weights = (p[0] for p in self._unpack(flat[[row]], [row]))
-        w_in, b_in, w_out, weight, bias = (part.to(problem.values) for part in weights)
-        whiten = self.whiteners[row].to(problem.values)
+    def _fit(self, weights: _Weights, row: int, r2: Tensor) -> Fit:
+        problem, s = self.problems[row], self.fixed.s(weights)[row]
+        w_in, b_in, w_out, weight, bias, _ = (part[row].to(problem.values) for part in weights)
+        whiten = self.fixed.whitener[row].T.to(problem.values)
         scale = problem.scale / self.width**0.5
         linear = (whiten @ weight.T * scale, bias[:, 0] * scale + problem.mean)
         hidden = (whiten @ w_in.T, b_in[:, 0].clone(), w_out.T.contiguous() * scale)
-        return Fit(Readout(s[: problem.n_positions], s @ self.mean, *linear, *hidden), r2)
+        return Fit(Readout(s[: problem.n_positions].clone(), s @ self.mean, *linear, *hidden), r2)

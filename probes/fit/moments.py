@@ -1,14 +1,12 @@
-"""One layer's second moments, from which a linear probe on any pooling follows without the data.
+"""One layer's second moments: of each token, and of any pooling of them."""
 
-One set serves every target, control and k. For P positions and width D it costs about (PD)²/2
-multiply-adds a prompt and holds (PD)²/4 numbers, however many prompts there are.
-"""
+from collections.abc import Callable
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from icl_lens.kernels import inner_products
+from icl_lens.probes.fit.readout import pool
 from icl_lens.probes.fit.splits import Split
 from icl_lens.probes.sources.activations import Activations
 from icl_lens.tasks.prompts import in_chunks
@@ -16,12 +14,18 @@ from icl_lens.threads import stop_if_asked
 
 CHUNK_FLOATS = 2**23
 FEWEST_IN_CHUNK = 1024
+IN_CACHE = 512
 
 Pooling = Float[Tensor, "probe position"]
 
 
-def n_pairs(n: int) -> int:
-    return n * (n + 1) // 2
+def n_to_search(n_fit: int, n_positions: int, d_model: int, width: int) -> int:
+    """Returns how many of the fitting prompts the position weights are sought on.
+
+    There are few such weights, and each of a target's `width` outputs informs them. So this many
+    prompts lose about 1/300 of what is unexplained. The map that follows is fitted on them all.
+    """
+    return min(n_fit, max(10 * d_model, 300 * n_positions // width))
 
 
 def chunk_size(n_positions: int, d_model: int) -> int:
@@ -44,45 +48,41 @@ class TokenMoments:
             self.cross.flatten(0, 1).addmm_(centred.flatten(1).T, targets[rows], alpha=share)
 
 
-class PairMoments:
-    """The covariances between positions.
+def pooled_grams(
+    stream: Activations, tokens: TokenMoments, split: Split, s: Pooling
+) -> Float[Tensor, "probe d_model d_model"]:
+    """Returns the covariance of sᵀH on the fitting prompts, for each row of position weights."""
+    mean = tokens.mean[: s.shape[1]]
+    grams = mean.new_zeros(len(s), mean.shape[1], mean.shape[1])
+    for rows in in_chunks(split.fit, IN_CACHE):
+        stop_if_asked()
+        pooled = pool(s, stream[rows][:, : len(mean)] - mean)
+        grams.baddbmm_(pooled.mT, pooled, alpha=1 / split.n_fit)
+    return grams
 
-    The pooled Gram matrix is Σ sₚ s_q C_pq, which needs only C_pq + C_qp: a symmetric matrix for
-    each pair p ≤ q. Those are stored as triangles, ordered by q, so a prefix's pairs come first.
-    """
 
-    def __init__(self, stream: Activations, tokens: TokenMoments, split: Split):
-        _, n_positions, d_model = stream.shape
-        self._d_model, device = d_model, tokens.mean.device
-        self._q, self._p = torch.tril_indices(n_positions, n_positions, device=device)
-        row, column = torch.tril_indices(d_model, d_model, device=device)
-        self._lower, upper = row * d_model + column, column * d_model + row
-        self._unpack = torch.empty(d_model**2, dtype=torch.long, device=device)
-        self._unpack[self._lower] = self._unpack[upper] = torch.arange(len(row), device=device)
-        self._multiplicity = 2.0 - (row == column).float()
+class Sample:
+    """The first n prompts, centred and laid out so that many poolings are one product."""
 
-        self._pairs = tokens.mean.new_zeros(n_pairs(n_positions), len(row))
-        for rows in in_chunks(split.fit, chunk_size(n_positions, d_model)):
-            centred = (stream[rows] - tokens.mean).flatten(1).T.contiguous()
-            for q in range(1, n_positions):
-                stop_if_asked()
-                earlier, own = centred[: (q + 1) * d_model].split([q * d_model, d_model])
-                blocks = inner_products(earlier, own).view(q, -1)
-                both = blocks.index_select(1, self._lower) + blocks.index_select(1, upper)
-                self._pairs[n_pairs(q) : n_pairs(q) + q] += both
-        self._pairs /= split.n_fit
-        self._pairs[self._p == self._q] = tokens.gram.flatten(1)[:, self._lower]
+    def __init__(self, stream: Activations, n: int, n_positions: int) -> None:
+        self.n, d_model = n, stream.shape[2]
+        self._tokens = stream[:1].new_empty(n_positions, n, d_model)
+        for rows in in_chunks(slice(0, n), IN_CACHE):
+            self._tokens[:, rows] = stream[rows][:, :n_positions].transpose(0, 1)
+        self._tokens -= self._tokens.mean(1, keepdim=True)
 
-    def grams(self, s: Pooling) -> Float[Tensor, "probe d_model d_model"]:
-        """Returns the covariance of sᵀH, for each row of weights over the first positions."""
-        n = n_pairs(s.shape[1])
-        packed = (s[:, self._p[:n]] * s[:, self._q[:n]]) @ self._pairs[:n]
-        return packed.index_select(-1, self._unpack).view(len(s), self._d_model, -1)
+    def cross(self, targets: Tensor) -> Float[Tensor, "position d_model output"]:
+        """Returns each position's covariance with `targets`."""
+        return self._tokens.mT @ targets[: self.n] / self.n
 
-    def slopes(self, s: Pooling, against: Float[Tensor, "probe d_model d_model"]) -> Pooling:
-        """Returns the gradient in s of ⟨grams(s), against⟩, for symmetric `against`."""
-        n = n_pairs(s.shape[1])
-        packed = against.flatten(1).index_select(1, self._lower) * self._multiplicity
-        inner = s.new_zeros(len(s), s.shape[1], s.shape[1])
-        inner[:, self._q[:n], self._p[:n]] = packed @ self._pairs[:n].T
-        return ((inner + inner.mT) @ s[:, :, None])[:, :, 0]
+    def grams(self, s: Pooling) -> tuple[Tensor, Callable[[Tensor, Tensor], Pooling]]:
+        """Returns the covariance G of sᵀH for each row of `s`, and a function of maps W and of
+        penalties r that returns the gradient in s of ⟨G, WWᵀ + diag r⟩."""
+        flat = self._tokens.flatten(1)
+        pooled = (s @ flat).view(len(s), self.n, -1)
+
+        def slopes(weight: Tensor, ridge: Tensor) -> Pooling:
+            pull = (pooled * ridge[:, None]).baddbmm_(pooled @ weight, weight.mT)
+            return 2 / self.n * (pull.flatten(1) @ flat.T)
+
+        return pooled.mT @ pooled / self.n, slopes

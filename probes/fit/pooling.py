@@ -9,42 +9,44 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from icl_lens.probes.fit.moments import PairMoments, Pooling
+from icl_lens.probes.fit.moments import Pooling, Sample
 from icl_lens.probes.fit.ridge import feature_variance
 from icl_lens.threads import stop_if_asked
 
 MAX_STEPS = 100
-TOLERANCE = 2e-5
-"""A probe stops once its R² gains less than this over `PATIENCE` steps."""
+TOLERANCE, SHARE_OF_REST = 2e-5, 2e-3
+"""A probe stops once its R² gains, over `PATIENCE` steps, less than `TOLERANCE` plus this share of
+R²(1 − R²). More digits than that would be the sample's noise."""
 PATIENCE = 3
 FIRST_STEP = 0.3
 
 
 def explained(
-    moments: PairMoments, cross: Float[Tensor, "probe position d_model output"], s: Pooling
+    sample: Sample, cross: Float[Tensor, "probe position d_model output"], s: Pooling
 ) -> tuple[Float[Tensor, " probe"], Pooling]:
-    """Returns the variance explained on the fitting prompts, and its gradient in s."""
-    gram = moments.grams(s)
+    """Returns the variance explained in `sample`, and its gradient in s."""
+    gram, slopes = sample.grams(s)
     penalty = 2e-7 * max(gram.shape[-1], 50)  # just above the rounding error of float32 moments
     gram.diagonal(dim1=1, dim2=2).add_(penalty * feature_variance(gram))
     pooled = (s[:, None] @ cross.flatten(2)).view(len(s), *cross.shape[2:])
     factor, failed = torch.linalg.cholesky_ex(gram)
     weight = torch.where(failed[:, None, None] > 0, 0, torch.cholesky_solve(pooled, factor))
-    outer = weight @ weight.mT
-    outer.diagonal(dim1=1, dim2=2).mul_(1 + penalty)
     reach = (cross.flatten(2) @ weight.flatten(1)[:, :, None])[:, :, 0]
-    return (pooled * weight).sum((1, 2)), 2 * reach - moments.slopes(s, outer)
+    return (pooled * weight).sum((1, 2)), 2 * reach - slopes(
+        weight, penalty * weight.square().sum(2)
+    )
 
 
-def best_pooling(moments: PairMoments, cross: Tensor, start: Pooling) -> Pooling:
-    """Returns the local optimum that each row of `start` leads to, for targets of total variance 1.
+def best_pooling(sample: Sample, cross: Tensor, start: Pooling) -> tuple[Pooling, Tensor]:
+    """Returns the local optimum that each row of `start` leads to, and the variance that is
+    explained there, for targets of total variance 1.
 
     A position that starts at zero stays there.
     """
 
     def evaluate(u: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Returns log R² and its gradient. The log gives faint and strong signals the same pace."""
-        value, gradient = explained(moments, cross[rows], u.square())
+        value, gradient = explained(sample, cross[rows], u.square())
         value = value.clamp(min=1e-12)
         return value.log(), 2 * u * gradient / value[:, None]
 
@@ -72,10 +74,11 @@ def best_pooling(moments: PairMoments, cross: Tensor, start: Pooling) -> Pooling
         pace[active] = torch.where(better, onward, 0.4 * pace[active])
         history.append(value.exp())
         if step % PATIENCE == 0 and step > PATIENCE:
-            active = active[(history[-1] - history[-1 - PATIENCE])[active] > TOLERANCE]
+            enough = TOLERANCE + SHARE_OF_REST * (history[-1] * (1 - history[-1])).abs()
+            active = active[(history[-1] - history[-1 - PATIENCE] > enough)[active]]
             if not len(active):
                 break
-    return u.square() / u.square().sum(1, keepdim=True)
+    return u.square() / u.square().sum(1, keepdim=True), value.exp()
 
 
 def _bfgs(inverse: Tensor, move: Tensor, change: Tensor) -> Tensor:

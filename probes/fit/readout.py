@@ -42,6 +42,9 @@ class Readout:
         changed |= {n: changed[n] / units[:, None] for n in ("weight", "w_in") if n in changed}
         return replace(self, **changed)
 
+    def to(self, device: torch.device) -> Self:
+        return replace(self, **{name: value.to(device) for name, value in self.tensors().items()})
+
     def tensors(self) -> dict[str, Tensor]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if value is not None}

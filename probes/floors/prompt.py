@@ -1,6 +1,8 @@
 """What can be decoded with no model at all, from simple functions of the prompt."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from icl_lens.storage.journal import Piece, Row
 from icl_lens.tasks.layouts import Layout
 from icl_lens.tasks.prompts import Prompts
 from icl_lens.tasks.references import solvers
+from icl_lens.threads import most_workers, side_by_side
 
 MOST_PRODUCTS = 256
 """The most products of two of an example's coordinates to use. Those with y come first."""
@@ -27,22 +30,26 @@ def from_the_prompt(
     point = torch.cat([y, x], dim=1)
     row, column = torch.triu_indices(point.shape[1], point.shape[1])[:, :MOST_PRODUCTS]
     example = torch.cat([point, point[:, row] * point[:, column]], dim=1)
-    floors, overlaps = [], []
+    jobs: list[tuple[str, Row, Callable[[], list[Row]]]] = []
+    jobs += [("one_example", {}, partial(_given, example, questions, kinds, seed))]
     for k in sorted({question.k for question in questions}):
         here = [question for question in questions if question.k == k]
         parts = zip(prompts.x[:, :k].split(4096), prompts.y[:, :k].split(4096), strict=True)
-        xty = torch.cat([solvers.xty(*part).float() for part in parts])
+        given_xty = partial(_given, torch.cat([solvers.xty(*part).float() for part in parts]))
         rest = [question for question in here if question.target not in weights]
         if rest and all(question.target != "xty" for question in here):
-            overlaps += [{**row, "given": "xty"} for row in _given(xty, rest, ["linear"], seed)]
+            jobs += [("overlaps", {"given": "xty"}, partial(given_xty, rest, ["linear"], seed))]
         if floored := [question for question in here if question.target in weights]:
-            floors += [{**row, "control": "from_xty"} for row in _given(xty, floored, kinds, seed)]
+            jobs += [("probes", {"control": "from_xty"}, partial(given_xty, floored, kinds, seed))]
         for question in here if len(here) > 1 else []:
             others = [other for other in here if other is not question]
-            rows = _given(question.problem.standard, others, ["linear"], seed)
-            overlaps += [{**row, "given": question.target} for row in rows]
-    alone = _given(example, questions, kinds, seed)
-    return Piece({"probes": floors, "overlaps": overlaps, "one_example": alone})
+            work = partial(_given, question.problem.standard, others, ["linear"], seed)
+            jobs += [("overlaps", {"given": question.target}, work)]
+    tables: dict[str, list[Row]] = {"probes": [], "overlaps": [], "one_example": []}
+    done = side_by_side((work for *_, work in jobs), most_workers(x.device))
+    for (table, names, _), rows in zip(jobs, done, strict=True):
+        tables[table] += [row | names for row in rows]
+    return Piece(tables)
 
 
 def _given(values: Tensor, questions: list[Question], kinds: list[str], seed: int) -> list[Row]:
