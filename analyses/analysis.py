@@ -81,7 +81,7 @@ class Study:
         after_each: Callable[[Tables, list[type[Analysis]]], None] | None = None,
     ) -> dict[str, pd.DataFrame]:
         """Returns every table. `after_each` gets those so far, and the analyses to come."""
-        journal = journal.about(self.source.identity(), self.options.seed)
+        journal = journal.of(self.source.identity()).about(self.options.seed)
         waiting = sorted(self.analyses, key=lambda kind: not kind.is_quick)
         while waiting:
             kind = waiting.pop(0)

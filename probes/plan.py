@@ -15,6 +15,7 @@ from icl_lens.probes.fit.layer import KINDS
 from icl_lens.probes.fit.splits import Split
 from icl_lens.probes.sources.source import ActivationSource, Live
 from icl_lens.probes.targets.named import target
+from icl_lens.tasks.prompts import Prompts
 from icl_lens.tasks.target import Target
 from icl_lens.tasks.tokens import TokenMap
 
@@ -43,6 +44,9 @@ class Plan:
     def passes(self) -> list[list[int]]:
         """The values of k, grouped by the activations that serve them."""
         return [[k] for k in self.ks] if self.window else self.source.layout.passes(self.ks)
+
+    def prompts(self) -> Prompts:
+        return self.source.split_prompts(self.split, self.ks[-1])
 
     def tokens(self, k: int) -> TokenMap:
         """Returns the tokens that a probe reads."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import pandas as pd
 from torch import Tensor
 
 from icl_lens.errors import InputError
@@ -12,9 +13,10 @@ from icl_lens.probes.fit.layer import Question, probe_layer
 from icl_lens.probes.fit.linear import Problem
 from icl_lens.probes.fitted import Probe, Probes, group_readouts
 from icl_lens.probes.floors.prompt import from_the_prompt
-from icl_lens.probes.floors.untrained import Work, untrained_floor
+from icl_lens.probes.floors.untrained import Work, at_every_layer, untrained_floor
 from icl_lens.probes.plan import Plan
 from icl_lens.probes.sources.activations import Activations
+from icl_lens.probes.sources.kept import KeptTokens
 from icl_lens.probes.sources.source import ActivationSource
 from icl_lens.seeds import seeded
 from icl_lens.storage.journal import Journal, Keep, Piece, Row
@@ -31,63 +33,73 @@ class Probed:
     """Its key has the model and the targets' values, for work that builds on these probes."""
 
 
-def run_probes(plan: Plan, journal: Journal) -> Probed:
+def run_probes(plan: Plan, journal: Journal, kept: KeptTokens | None = None) -> Probed:
+    """Fits every probe and control. The model's pass also leaves its last tokens in `kept`."""
     if not plan.targets:
         return Probed([], Probes([]), journal)
-    *shorter, last = (_one_pass(replace(plan, ks=ks), journal) for ks in plan.passes)
+    prompts = plan.prompts()
+    *shorter, last = (
+        _one_pass(replace(plan, ks=ks), prompts.prefix(ks[-1]), journal, kept) for ks in plan.passes
+    )
     pieces = [piece for one in shorter for piece in one.pieces if "twin_spreads" not in piece.rows]
     probes = Probes(probe for one in (*shorter, last) for probe in one.probes)
     return Probed(pieces + last.pieces, probes, last.journal.about(plan.ks))
 
 
-def _one_pass(plan: Plan, journal: Journal) -> Probed:
+def _one_pass(plan: Plan, prompts: Prompts, journal: Journal, kept: KeptTokens | None) -> Probed:
     """Fits the probes of every k in `plan`, all from the activations of the longest prompts."""
-    prompts = plan.source.split_prompts(plan.split, plan.ks[-1])
     questions = [_question(plan, one, prompts, k) for one in plan.targets for k in plan.ks]
     asked = [(one.target, one.k) for one in questions], [one.code_digest for one in plan.targets]
     data = (prompts.x, prompts.y, *(one.problem.values for one in questions))
-    settings = plan.source.identity(), plan.split, plan.window, plan.seed
-    journal = journal.about(*settings, asked, *data)
+    journal = journal.of(plan.source.identity()).about(plan.split, plan.window, plan.seed)
+    journal = journal.about(asked, *data)
     probe = partial(_probe_layers, plan, prompts, journal)
 
+    # A leak between the sets of prompts would show at any layer, so one layer looks for it.
     shuffled = [one.shuffled(seeded(plan.seed, "shuffle", one.k)) for one in questions]
-    ours = probe(plan.source, _everywhere(plan, questions + shuffled), "none")
-    pieces = list(ours)
+    work = dict.fromkeys(plan.layers, dict.fromkeys(plan.kinds, questions))
+    middle = {plan.layers[len(plan.layers) // 2]: dict.fromkeys(plan.kinds, questions + shuffled)}
+    ours = probe("none", plan.source, work | middle, kept=kept)
+    leaks = [row for piece in ours for row in piece.rows["probes"] if row["control"] == "shuffled"]
+    carried = [r for r in at_every_layer(pd.DataFrame(leaks), plan.layers) if "carried_from" in r]
+    pieces = [*ours, Piece({"probes": carried})]
     for control, source in plan.controls.items():
-        theirs = partial(_probe_layers, plan, prompts, journal.about(source.identity()), source)
-        pieces += theirs(_everywhere(plan, questions), control)
+        pieces += probe(control, source, work)
     weights = {one.name for one in plan.targets if one.is_weights}
-    work = partial(from_the_prompt, prompts, questions, weights, plan.kinds, plan.seed)
-    floors = journal.once(f"floors {plan.kinds}", work)
+    alone = partial(from_the_prompt, prompts, questions, weights, plan.kinds, plan.seed)
+    floors = journal.in_common().once(f"floors {plan.kinds}", alone)
     pieces += [Piece({name: floors.rows[name] for name in ("overlaps", "one_example")})]
     pieces += [_at(layer, Piece({"probes": floors.rows["probes"]})) for layer in plan.layers]
     _check_scores(row for piece in pieces for row in piece.rows.get("probes", []))
-    pieces += untrained_floor(plan, prompts, questions, pieces, probe)
+    pieces += untrained_floor(plan, prompts, questions, pieces, partial(probe, "untrained"))
     return Probed(pieces, Probes(_probes(plan, ours)), journal)
-
-
-def _everywhere(plan: Plan, questions: Sequence[Question]) -> Work:
-    return dict.fromkeys(plan.layers, dict.fromkeys(plan.kinds, questions))
 
 
 def _probe_layers(
     plan: Plan,
     prompts: Prompts,
     journal: Journal,
+    control: str,
     source: ActivationSource,
     work: Work,
-    control: str,
-    twin: int = 0,
+    twin: str = "",
+    kept: KeptTokens | None = None,
 ) -> list[Piece]:
-    """Returns a piece for each layer in `work`. `control` says whose activations `source` has."""
+    """Returns a piece for each layer in `work`. `control` says whose activations `source` has,
+    and for a twin, `twin` is its hash."""
     tokens = plan.tokens(plan.ks[-1])
     names = {
-        layer: str((control, twin, layer, [(n, q.target, q.k) for n in asked for q in asked[n]]))
+        layer: str(
+            (control, layer, [(n, q.target, q.k, q.control) for n in asked for q in asked[n]])
+        )
         for layer, asked in work.items()
     }
+    journal = journal.in_common(twin) if twin else journal.of(source.identity())
 
     def fit(layers: list[int], keep: Keep[int]) -> None:
         def probe(layer: int, stream: Activations) -> None:
+            if kept:
+                kept.keep(plan.ks, layer, stream, tokens[0].position)
             generator = seeded(plan.seed, "mlp", control, layer)
             keep(layer, probe_layer(stream, work[layer], tokens, generator, control))
 

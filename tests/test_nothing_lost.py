@@ -36,7 +36,9 @@ def tables(folder):
 @pytest.fixture
 def layers_probed(monkeypatch):
     calls, probe_layer = [], probing.probe_layer
-    monkeypatch.setattr(probing, "probe_layer", lambda *args: calls.append(1) or probe_layer(*args))
+    monkeypatch.setattr(
+        probing, "probe_layer", lambda *args: calls.append(args[-1]) or probe_layer(*args)
+    )
     return calls
 
 
@@ -90,7 +92,8 @@ def test_nothing_stale_is_reused(small, tmp_path, layers_probed):
 
     whole = 6  # three layers of the model and of its first twin
     assert work(small()) >= whole and work(small()) == 0
-    assert min(work(small(seed=1)), work(small(activation="square"))) >= whole
+    assert work(small(seed=1)) >= 3  # its twins are the same, and only they may be reused
+    assert layers_probed.count("none") == 3 and work(small(activation="square")) >= whole
     assert min(work(small(), seed=1), work(small(), n_prompts=201), work(small(), scale=3)) >= whole
 
 

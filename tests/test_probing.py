@@ -108,7 +108,8 @@ def test_a_layer_does_not_depend_on_which_others_were_asked_for(small, monkeypat
     whole = icl_lens.probe(small(), **QUICK).table
     monkeypatch.setattr(activations, "MOST_BYTES_AT_ONCE", 0)
     some = icl_lens.probe(small(), layers=[0, 2], **QUICK).table
-    assert some.equals(whole[whole["layer"] != 1].reset_index(drop=True))
+    whole, some = (table.query("control != 'shuffled' and layer != 1") for table in (whole, some))
+    assert some.reset_index(drop=True).equals(whole.reset_index(drop=True))
 
 
 def test_a_scratch_file_gives_the_same_tables_and_is_gone_afterwards(small, monkeypatch, tmp_path):

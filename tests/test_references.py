@@ -159,7 +159,7 @@ def test_compare_does_only_the_work_that_is_asked_and_refuses_the_rest():
 
 
 def test_large_work_is_estimated_before_it_starts(monkeypatch, capsys):
-    monkeypatch.setattr(studies, "into", lambda out, work: None)
+    monkeypatch.setattr(studies, "into", lambda *arguments: None)
     icl_lens.compare(Planted(n_points=400), k=4)
     assert not capsys.readouterr().err
     icl_lens.compare(Planted(n_points=400))

@@ -9,6 +9,7 @@ import icl_lens
 from icl_lens import InputError
 from icl_lens.analyses.across.replication import replication
 from icl_lens.models.checkpoint import save_checkpoint
+from icl_lens.probes import probing
 from icl_lens.sweeps.executors import run_locally
 from icl_lens.sweeps.grid import Resources, expand, read_sweep
 
@@ -62,6 +63,27 @@ def test_a_sweep_trains_analyses_and_then_redoes_only_what_changed(cli, grid, st
     ] * 2 + ["to do"] * 4
     (tmp_path / "tiny.toml").write_text((tmp_path / "tiny.toml").read_text() + "muon_lr = 0.02\n")
     assert cli("sweep", grid, "--dry-run").out.count("to do") == 6
+
+
+def test_models_of_one_architecture_share_their_twins(small, started, tmp_path, monkeypatch):
+    controls, probe_layer = [], probing.probe_layer
+    monkeypatch.setattr(
+        probing, "probe_layer", lambda *a: controls.append(a[-1]) or probe_layer(*a)
+    )
+    for name, model in {"a": small(seed=1), "b": small(seed=2), "c": small(d_model=8)}.items():
+        save_checkpoint(model, tmp_path / name)
+    options = {"targets": "xty", "heads": "linear", "k": 4, "n_prompts": 100}
+    (tmp_path / "grid.toml").write_text(
+        '[grid]\nmodels = ["a", "b", "c"]\ntargets = "xty"\nk = 4\n'
+        '[analysis]\nrun = "probe"\nheads = "linear"\nn_prompts = 100'
+    )
+    twins = icl_lens.sweep(tmp_path / "grid.toml", out=tmp_path / "out").tables["twins"]
+    in_the_sweep = controls.count("untrained")
+    alone = icl_lens.probe(tmp_path / "b", **options).tables["twins"]
+    assert controls.count("untrained") - in_the_sweep == alone.groupby(["twin", "layer"]).ngroups
+    assert twins.query("model == 'b'")["r2"].tolist() == pytest.approx(alone["r2"].tolist())
+    fits = twins.assign(is_narrow=twins["model"] == "c").groupby(["is_narrow", "twin", "layer"])
+    assert in_the_sweep == fits.ngroups < twins.groupby(["model", "twin", "layer"]).ngroups
 
 
 def test_a_failed_job_is_named_and_retried_alone(cli, started, tmp_path):

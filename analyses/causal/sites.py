@@ -1,7 +1,8 @@
 """What is fitted at single tokens before any intervention: label lenses, subspaces and erasers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from concept_erasure import LeaceEraser
@@ -15,7 +16,7 @@ from icl_lens.analyses.decoding.roles import ROLES, positions_of
 from icl_lens.models.interface import Model
 from icl_lens.probes.fit.ridge import fit_affine
 from icl_lens.probes.fit.splits import Split
-from icl_lens.probes.sources.activations import Activations, gather, layer_stream
+from icl_lens.probes.sources.kept import KeptTokens, Positions
 from icl_lens.probes.subspace import Subspace
 from icl_lens.seeds import seeded
 from icl_lens.stats.scores import Scorer
@@ -23,9 +24,8 @@ from icl_lens.storage.journal import Journal, Keep, Piece
 from icl_lens.storage.tables import Tables, TableSpec
 from icl_lens.tasks.prompts import Prompts
 from icl_lens.tasks.target import Target
+from icl_lens.threads import side_by_side
 
-PROMPTS_PER_FEATURE, FEWEST_PROMPTS = 40, 4000
-"""Lenses and subspaces read one token, so they need fewer prompts than pooled probes do."""
 ERASERS, ERASER_PARTS = ("target", "random"), ("proj_left", "proj_right", "bias")
 Tensors = dict[str, Tensor]
 
@@ -91,18 +91,12 @@ class Sites(Analysis):
     journal: Journal
     """It has the key of the probes' journal, for work that builds on these fits."""
 
-    def n_points_run(self) -> float:
-        plan = self.study[Probing].plan
-        return plan.split.total * (plan.ks[-1] + 1)
-
     def run(self, journal: Journal) -> Sequence[Piece]:
         model, probing = self.study.source.model, self.study[Probing]
         plan, sites = probing.plan, list(_sites(model, self.study.tables))
         self.journal = probing.probed.journal.about(sites)
-        enough = max(FEWEST_PROMPTS, PROMPTS_PER_FEATURE * model.d_model)
-        split, on_disk = Split.around(min(plan.split.n_fit, enough)), plan.budget.on_disk
-        fitter = SiteFitter(model, split, plan.seed, plan.targets, sites, on_disk)
-        self.fitted = fitter.fit(plan.ks, self.journal)
+        fitter = SiteFitter(probing.kept, plan.targets, sites, plan.budget.n_workers)
+        self.fitted = fitter.fit(self.journal)
         return self.fitted.pieces
 
 
@@ -123,55 +117,58 @@ def _sites(model: Model, tables: Tables) -> Iterator[Site]:
 class SiteFitter:
     """Fits a label lens at every layer, and a subspace for each of `targets` at each of `sites`."""
 
-    model: Model
-    split: Split
-    seed: int
+    tokens: KeptTokens
     targets: Sequence[Target] = ()
     sites: Sequence[Site] = ()
-    on_disk: bool = False
+    n_workers: int = 1
 
-    def fit(self, ks: Sequence[int], journal: Journal) -> Fitted:
-        model, generator = self.model, seeded(self.seed, "sites")
-        prompts = model.task.sample(self.split.total, ks[-1] + 1, generator).to(model.device)
-        prompts = model.task.held_out(prompts, self.split.n_test, generator)
-        passes = [
-            self._one_pass(prompts.prefix(some[-1]), some, journal.about(some))
-            for some in model.layout.passes(ks)
-        ]
-        pieces = [_joined([one[layer] for one in passes]) for layer in range(model.n_layers + 1)]
-        return Fitted(pieces, prompts, self.split, self.sites)
+    def fit(self, journal: Journal) -> Fitted:
+        passes = [self._one_pass(ks, journal.about(ks)) for ks in self.tokens.passes]
+        pieces = [_joined([one[layer] for one in passes]) for layer in passes[0]]
+        return Fitted(pieces, self.tokens.prompts, self.tokens.split, self.sites)
 
-    def _one_pass(self, prompts: Prompts, ks: Sequence[int], journal: Journal) -> dict[int, Piece]:
+    def _one_pass(self, ks: Sequence[int], journal: Journal) -> dict[int, Piece]:
+        source = self.tokens.source
+        queries = {k: (source.layout.token_map(k).query,) for k in ks}
+
+        def sites_at(layer: int) -> list[Site]:
+            return [one for one in self.sites if one.layer == layer and one.k in ks]
+
         def fit(layers: list[int], keep: Keep[int]) -> None:
-            fitting = prompts[self.split.fit]
+            fitting = self.tokens.prompts[self.tokens.split.fit]
             values = {k: {one.name: one(fitting, k) for one in self.targets} for k in ks}
-            for layer, stream in layer_stream(self.model, prompts, layers, self.on_disk):
-                lenses = _joined([self._lens(stream, prompts, layer, k) for k in ks])
+
+            def fit_layer(layer: int, tokens: Mapping[Positions, Tensor]) -> None:
+                lenses = _joined([self._lens(tokens[queries[k]][:, 0], layer, k) for k in ks])
                 tensors = dict(lenses.tensors)
-                for site in (one for one in self.sites if one.layer == layer and one.k in ks):
-                    tensors |= self._subspaces(stream, site, values[site.k])
+                for site in sites_at(layer):
+                    tensors |= self._subspaces(tokens[site.positions], site, values[site.k])
                 keep(layer, Piece(lenses.rows, tensors))
 
-        names = {layer: f"sites/{layer}" for layer in range(self.model.n_layers + 1)}
+            wanted = {n: {*queries.values(), *(s.positions for s in sites_at(n))} for n in layers}
+            jobs = (partial(fit_layer, *one) for one in self.tokens.layers(ks, wanted))
+            side_by_side(jobs, self.n_workers)
+
+        names = {layer: f"sites/{layer}" for layer in range(source.n_layers + 1)}
         return journal.each(names, fit, "Fitting lenses and subspaces")
 
-    def _lens(self, stream: Activations, prompts: Prompts, layer: int, k: int) -> Piece:
-        split, truth = self.split, prompts.clean[:, k : k + 1]
-        query = gather(stream, [self.model.token_map(k).query])[:, 0]
+    def _lens(self, query: Tensor, layer: int, k: int) -> Piece:
+        split, truth = self.tokens.split, self.tokens.prompts.clean[:, k : k + 1]
         lens = fit_affine(query, truth, split.fit, split.validation)
         answers = lens(query[split.n_fit :])
         [score] = Scorer(truth[split.test])(answers[None, split.n_validation :])
         tensors = {f"lens/{k}": lens.weight[:, 0], "answers": answers}
         return Piece({LENS.name: [{"layer": layer, "k": k, **score}]}, tensors)
 
-    def _subspaces(self, stream: Activations, site: Site, values: Tensors) -> Tensors:
+    def _subspaces(self, tokens: Tensor, site: Site, values: Tensors) -> Tensors:
         """The tokens of a role share one fit, in which each prompt contributes one of them."""
-        rows = torch.arange(self.split.n_fit, device=self.model.device)
-        resid = gather(stream, site.positions)[rows, rows % len(site.positions)]
+        rows = torch.arange(self.tokens.split.n_fit, device=tokens.device)
+        resid = tokens[rows, rows % len(site.positions)]
         tensors: Tensors = {}
         for name, value in values.items():
             key = site.key(name)
-            subspace = Subspace.fit(resid, value, seeded(self.seed, "matched", site.layer, key))
+            generator = seeded(self.tokens.source.seed, "matched", site.layer, key)
+            subspace = Subspace.fit(resid, value, generator)
             tensors |= subspace.tensors(key)
             if name in site.holds:
                 tensors |= _erasers(resid / subspace.units, value, key)

@@ -1,9 +1,12 @@
 """The ladder's lower rungs for targets of a whole prompt: where each can be decoded."""
 
+from itertools import product
+
 import pandas as pd
 
 from icl_lens.analyses.decoding import ladder
 from icl_lens.probes.fit.layer import SINGLE
+from icl_lens.probes.floors import depths
 from icl_lens.probes.floors.twins import R2_MARGIN
 from icl_lens.stats.significance import threshold
 from icl_lens.storage.tables import Tables
@@ -32,9 +35,26 @@ def _floors(tables: Tables, kind: str, reads: str = "pooled") -> pd.DataFrame:
     real = _scores(tables, kind, SINGLE if reads == "single" else "none")
     twins = _scores(tables, kind, "untrained")
     if "twins" in tables:
-        twins = tables["twins"].query("head == @kind and reads == @reads")
-    n_claims = len(tables["probes"].groupby(["target", "head"]))
-    return ladder.floors(real, _scores(tables, kind, "from_xty"), twins, PLACE, n_claims)
+        ceilings = tables["twin_floors"] if "twin_floors" in tables else twin_floors(tables)
+        twins = ceilings.query("head == @kind and reads == @reads").rename(
+            columns={"ceiling": "r2"}
+        )
+    return ladder.floors(real, _scores(tables, kind, "from_xty"), twins, PLACE, 1)
+
+
+def twin_floors(tables: Tables) -> pd.DataFrame:
+    """Returns the twins' ceiling at every place, whether or not they were fitted there."""
+    probes, by_place = tables["probes"], tables["twins"].groupby(depths.PLACE)
+    n_claims, scores = len(probes.groupby(["target", "head"])), by_place["r2"].agg(list).to_dict()
+    floors, rows = depths.Floors(scores, n_claims), []
+    intervals = by_place[["low", "high"]].mean().to_dict("index")
+    for question, layer in product(floors.by_question, sorted(set(probes["layer"]))):
+        floor = floors[place := (*question, layer)]
+        nearest = min(floor.depths, key=lambda depth: abs(depth - layer))
+        row = dict(zip(depths.PLACE, place, strict=True)) | intervals[(*question, nearest)]
+        row |= {"ceiling": floor.ceiling, "n_twins": len(scores.get(place, ()))}
+        rows.append(row | {"from_layers": " ".join(map(str, floor.depths))})
+    return pd.DataFrame(rows)
 
 
 def _holds(scores: pd.DataFrame, tables: Tables, kind: str) -> pd.Series:

@@ -8,14 +8,16 @@ import pandas as pd
 
 from icl_lens.analyses.analysis import Analysis, Study
 from icl_lens.analyses.decisions import Decision
-from icl_lens.analyses.decoding.decodability import decodable
+from icl_lens.analyses.decoding.decodability import decodable, twin_floors
 from icl_lens.analyses.decoding.roles import with_roles
 from icl_lens.models.catalogue import shipped
 from icl_lens.models.loading import load
+from icl_lens.probes.floors.depths import SHALLOW
 from icl_lens.probes.floors.twins import FEWEST_FOR_A_FINDING, R2_MARGIN
 from icl_lens.probes.plan import Plan
 from icl_lens.probes.probing import Probed, run_probes
-from icl_lens.storage.columns import Column
+from icl_lens.probes.sources.kept import KeptTokens
+from icl_lens.storage.columns import SHARE, Column
 from icl_lens.storage.journal import Journal, Piece, Row
 from icl_lens.storage.tables import Tables, TableSpec
 
@@ -27,8 +29,11 @@ SCORES = "r2 low high mse"
 PROBES = TableSpec(
     "probes",
     "Each probe's score, and its controls'",
-    f"model* target* head* control* layer* k* {SCORES} token",
+    f"model* target* head* control* layer* k* {SCORES} token carried_from?",
     control=Column("text", "`none` is the real probe"),
+    carried_from=Column(
+        "whole or blank", "The layer whose scores this row repeats. Blank if it was measured here"
+    ),
     token=Column("text", "The token that `single_position` reads"),
 )
 POSITIONS = TableSpec(
@@ -46,9 +51,21 @@ SINGLE_POSITIONS = TableSpec(
 )
 TWINS = TableSpec(
     "twins",
-    "Each untrained twin's score. The `untrained` row of `probes` is the mean of the pooled ones",
+    "Each untrained twin's score, wherever it was measured. The `untrained` row of `probes` is the "
+    "mean of the pooled ones",
     "model* target* head* layer* k* reads* twin* r2 low high",
     reads=Column("text", "`pooled`, or the best `single` token"),
+)
+TWIN_FLOORS = TableSpec(
+    "twin_floors",
+    "The twins' ceiling at every place, and the measurements that it rests on",
+    "model* target* head* layer* k* reads* ceiling low high n_twins from_layers",
+    reads=TWINS.columns["reads"],
+    ceiling=Column("number", "The R² that a further twin is unlikely to exceed", SHARE),
+    low=Column("number", "The mean lower end of the twins' own intervals, at the nearest layer"),
+    high=Column("number", "The mean upper end"),
+    n_twins=Column("whole", "The twins that were fitted at this very place"),
+    from_layers=Column("text", "The layers whose scores give the ceiling"),
 )
 TWIN_SPREADS = TableSpec(
     "twin_spreads",
@@ -75,7 +92,7 @@ PROBE_VERDICTS = TableSpec(
     "single_floor_r2 may_be",
     single=Column("flag", "Whether the best token holds it by itself"),
 )
-PROMPT_FLOORS, OF_TWINS = (ONE_EXAMPLE, OVERLAPS), (TWINS, TWIN_SPREADS)
+PROMPT_FLOORS, OF_TWINS = (ONE_EXAMPLE, OVERLAPS), (TWINS, TWIN_FLOORS, TWIN_SPREADS)
 LEAKS = Decision("leaks")
 TWIN_HEALTH = Decision("twin is")
 ENOUGH_TWINS = Decision("enough twins")
@@ -86,6 +103,8 @@ class Probing(Analysis):
     commands = ("probe", "attribute", "report")
     takes = ("targets", "heads", "k", "layers", "n_prompts", "fixed_w", "step_size", "max_memory")
     probed: Probed
+    kept: KeptTokens
+    """For the analyses that follow, which read single tokens of the same prompts."""
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
@@ -109,11 +128,16 @@ class Probing(Analysis):
 
     def n_points_run(self) -> float:
         plan = self.plan
-        depth = max(1, plan.layers[-1]) / max(1, plan.source.n_layers)
-        return (1 + FEWEST_FOR_A_FINDING) * plan.split.total * (plan.ks[-1] + 1) * depth
+        deepest = max(1, plan.layers[-1])  # the model and one twin go there, and the others do not
+        n_blocks = 2 * deepest + (FEWEST_FOR_A_FINDING - 1) * min(deepest, SHALLOW)
+        return plan.split.total * (plan.ks[-1] + 1) * n_blocks / max(1, plan.source.n_layers)
 
     def run(self, journal: Journal) -> Iterator[Piece]:
-        self.probed = run_probes(self.plan, journal)
+        plan, is_last = self.plan, self.study.command == "probe"
+        if not is_last:
+            room = plan.budget.on_disk, plan.budget.spare
+            self.kept = KeptTokens(plan.source, plan.prompts(), plan.split, plan.passes, *room)
+        self.probed = run_probes(plan, journal, None if is_last else self.kept)
         rows = {
             spec.name: [r for piece in self.probed.pieces for r in piece.rows.get(spec.name, [])]
             for spec in self.tables
@@ -128,6 +152,9 @@ class Probing(Analysis):
     @staticmethod
     def decide(tables: Tables) -> Iterator[Piece]:
         probes = PROBES.of(tables)
+        if TWINS.name in tables:
+            tables = {**tables, TWIN_FLOORS.name: (floors := twin_floors(tables))}
+            yield TWIN_FLOORS.piece(floors)
         for kind in sorted(set(probes["head"])):
             yield PROBE_VERDICTS.piece(decodable(tables, kind).assign(head=kind))
         yield leak_check(LEAKS, probes)

@@ -11,7 +11,7 @@ from icl_lens.analyses.analysis import Analysis
 from icl_lens.analyses.decisions import Decision
 from icl_lens.analyses.decoding.probing import Probing
 from icl_lens.probes.budget import DEFAULT_LIMIT_GB
-from icl_lens.probes.floors.twins import Place, ceiling, score_twins
+from icl_lens.probes.floors.twins import Place, ceiling, score_twins, where_open
 from icl_lens.probes.sources.source import DEFAULT_PROMPTS, ActivationSource
 from icl_lens.probes.symmetry.scanning import Scan
 from icl_lens.storage.columns import SHARE, Column
@@ -132,18 +132,19 @@ class SymmetryScan(Analysis):
         """Returns the twins' consistencies. One twin is enough where the model has no register."""
         low = registers.set_index(READOUT)["low"]
 
-        def measure(twin: ActivationSource, index: int, places: Collection[Place]) -> Iterator[Row]:
+        def measure(twin: ActivationSource, key: str, places: Collection[Place]) -> Iterator[Row]:
             wanted = sorted({place[:3] for place in places})
             work = partial(self.scan.floors, twin, wanted)
-            rows = journal.once(str(("twin", index, wanted)), work).rows["floors"]
+            rows = journal.in_common(key).once(str(("twin", wanted)), work).rows["floors"]
             found = {tuple(row[name] for name in READOUT): row["consistency"] for row in rows}
             for place in (place for place in low.index if place[:3] in wanted):
                 # A twin whose stream is narrow has no later ranks.
                 yield dict(zip(READOUT, place, strict=True), consistency=found.get(place, 0.0))
 
-        source, ours = self.study.source, low.where(low > REGISTER, -math.inf).rename("consistency")
+        source, ours = self.study.source, low.where(low > REGISTER, -math.inf).to_dict()
+        rounds, columns = [where_open(ours, n_claims)], [*READOUT, "consistency"]
         trial, layers = source.prompts(N_TRIAL).prefix(self.scan.longest), [source.n_layers]
-        return score_twins(source, trial, layers, measure, ours, n_claims).table
+        return score_twins(source, trial, layers, measure, rounds, columns).table
 
     def _weight_like(self) -> list[str]:
         """Returns the targets that turn as weights do. A user's own is tried on some prompts."""

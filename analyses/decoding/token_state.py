@@ -20,7 +20,7 @@ from icl_lens.errors import InputError, Noted
 from icl_lens.memory import GB, require
 from icl_lens.probes.budget import DEFAULT_LIMIT_GB, LIBRARIES
 from icl_lens.probes.fit.tokens import TokenQuestion, from_own_input, probe_tokens, token_split
-from icl_lens.probes.floors.twins import R2_MARGIN, Place, score_twins
+from icl_lens.probes.floors.twins import R2_MARGIN, Place, score_twins, where_open
 from icl_lens.probes.sources.source import ActivationSource
 from icl_lens.probes.subspace import Subspace
 from icl_lens.probes.targets.per_token import N_TRIAL, TokenTarget, flattening_note, seems_per_token
@@ -125,18 +125,19 @@ class TokenProbing(Analysis):
     def _twins(self, scores: pd.DataFrame, journal: Journal) -> pd.DataFrame:
         """Returns the twins' scores. One is enough where the token's own input does as well."""
         r2 = scores.pivot(index=PLACE, columns="control", values="r2")
-        ours = r2["none"].where(r2["none"] > r2["own_input"] + R2_MARGIN, -math.inf).rename("r2")
+        ours = r2["none"].where(r2["none"] > r2["own_input"] + R2_MARGIN, -math.inf).to_dict()
 
-        def measure(twin: ActivationSource, index: int, places: Collection[Place]) -> list[Row]:
+        def measure(twin: ActivationSource, key: str, places: Collection[Place]) -> list[Row]:
             work = {
                 layer: [q for q in self.questions if (q.target.name, layer, q.role) in places]
                 for layer in sorted({layer for _, layer, _ in places})
             }
-            done = self._probe(twin, work, "untrained", journal.about("twin", index))
+            done = self._probe(twin, work, "untrained", journal.in_common(key))
             return [{**row, "layer": n} for n in work for row in done[n].rows[TOKEN_PROBES.name]]
 
         source, layers = self.plan.source, self.plan.layers
-        return score_twins(source, self.prompts, layers, measure, ours, len(self.questions)).table
+        rounds = [where_open(ours, len(self.questions))]
+        return score_twins(source, self.prompts, layers, measure, rounds, [*PLACE, "r2"]).table
 
     def _swaps(self, tables: Tables, own: Mapping[int, Piece], journal: Journal) -> Iterator[Piece]:
         """Swaps each target where it is stored."""

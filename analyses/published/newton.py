@@ -8,6 +8,8 @@ from icl_lens.analyses.published.papers import FU, published
 from icl_lens.analyses.steps.alignment import Steps, align
 from icl_lens.analyses.steps.growth import GROWTH, RULE, shapes_of_growth
 from icl_lens.probes.fit.splits import Split
+from icl_lens.probes.sources.kept import KeptTokens
+from icl_lens.probes.sources.source import Live
 from icl_lens.storage.journal import Journal
 from icl_lens.storage.tables import Tables, assemble
 from icl_lens.tasks.references.iterates import stable_step_size
@@ -20,7 +22,9 @@ def run(lab: Lab) -> Tables:
     split = Split.around(N_PROMPTS)
     lab.settings.append({"align": MODEL, "k": KS, "prompts": vars(split)})
     model = lab.model(MODEL)
-    fitted = SiteFitter(model, split, lab.seed).fit(KS, Journal())
+    source = Live(model, lab.seed)
+    tokens = KeptTokens(source, source.split_prompts(split, KS[-1]), split, [KS])
+    fitted = SiteFitter(tokens).fit(Journal())
     steps = align(model, fitted, KS, stable_step_size(model.n_points - 1, model.n_dims), lab.seed)
     found = assemble(MODEL, [*fitted.pieces, steps], [LENS, *Steps.tables])
     growth = GROWTH.or_empty(found)

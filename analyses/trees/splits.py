@@ -10,7 +10,7 @@ from icl_lens.analyses.causal.controls import CANNOT_BE_TESTED, SwapTable
 from icl_lens.analyses.decisions import Decision
 from icl_lens.analyses.decoding import ladder
 from icl_lens.analyses.trees import measuring
-from icl_lens.probes.floors.twins import R2_MARGIN, score_twins
+from icl_lens.probes.floors.twins import R2_MARGIN, score_twins, where_open
 from icl_lens.probes.sources.source import ActivationSource
 from icl_lens.stats.significance import clears, standard_error, threshold
 from icl_lens.storage.columns import ERROR, SHARE, Column
@@ -109,7 +109,9 @@ class Splits(Analysis):
         def measure(twin: ActivationSource, *_: object) -> Iterator[Row]:
             return measuring.probe_rows(measuring.query_cells(twin.model, trees.prompts), targets)
 
-        twins = score_twins(source, trees.prompts, [source.n_layers], measure).table
+        rounds = [where_open(table.set_index(PLACE)["r2"].to_dict(), len(targets))]
+        layers, columns = [source.n_layers], [*PLACE, "r2"]
+        twins = score_twins(source, trees.prompts, layers, measure, rounds, columns).table
         floors = ladder.floors(table, table[:0], twins, PLACE, len(targets))
         mean, highest = twins.groupby(PLACE)["r2"].mean(), floors.groupby(PLACE)["r2"].max()
         table = table.join(pd.DataFrame({"untrained": mean, "ceiling": highest.clip(0)}), on=PLACE)

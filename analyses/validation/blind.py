@@ -104,9 +104,9 @@ def _verdict(model: str, claim: str, allowed: Allowed, found: str) -> Row:
     return {**row, "error": ERRORS["absent"]} if is_too_high else row
 
 
-def untrained_claims(bench: Bench, with_factory: bool = True) -> Iterator[Row]:
+def untrained_claims(bench: Bench, with_factory: bool = True, n_blocks: int = 2) -> Iterator[Row]:
     """Claims that nothing is found in an untrained net. Every tenth net gets MLP probes too."""
-    model, about = fresh(bench.seed, with_factory)
+    model, about = fresh(bench.seed, with_factory, n_blocks)
     kinds = ["linear", "mlp"] if bench.seed % 10 == 9 else ["linear"]
     tables = bench.run("probe", model, targets=TARGETS, heads=kinds, k=4, n_prompts=N_FOR_UNTRAINED)
     places = PROBE_VERDICTS.of(tables).query("found").itertuples()
@@ -124,7 +124,10 @@ _RATES = [
 ]
 _CLEAN = "models with no false finding"
 _without_factory = partial(untrained_claims, with_factory=False)
+_deep = partial(untrained_claims, n_blocks=10)
+"""Most layers of these nets have a floor that is carried over from other depths."""
 SOLVERS = Suite("planted solvers", solver_claims, 16, _RATES)
 UNTRAINED = Suite("untrained nets", untrained_claims, 100, [Rate(_CLEAN, target=0.95)], n_quick=3)
 WITHOUT_FACTORY = Suite("untrained nets, without a factory", _without_factory, 30, [Rate(_CLEAN)])
-SUITES = [SOLVERS, UNTRAINED, WITHOUT_FACTORY]
+DEEP = Suite("deep untrained nets", _deep, 60, [Rate(_CLEAN, target=0.95)])
+SUITES = [SOLVERS, UNTRAINED, DEEP, WITHOUT_FACTORY]

@@ -6,17 +6,19 @@ model had learnt nothing. One twin is only a draw, so the floor is the `ceiling`
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
+from itertools import chain
+from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from icl_lens.errors import InputError
 from icl_lens.probes.sources.activations import Overflow
 from icl_lens.probes.sources.source import ActivationSource
 from icl_lens.stats.significance import ALPHA
-from icl_lens.storage.journal import Row
+from icl_lens.storage.journal import Row, digest
 from icl_lens.tasks.prompts import Prompts
 
 R2_MARGIN = 0.05
@@ -26,8 +28,13 @@ N_FOR_SPREAD = 128
 
 Place = tuple[Any, ...]
 """The values of the columns that say what was scored, such as a target, a layer and k."""
-Measure = Callable[[ActivationSource, int, Collection[Place]], Iterable[Row]]
-"""A function of a twin, its number and the places where it is needed, that returns its scores."""
+Scores = Mapping[Place, Sequence[float]]
+"""The twins' scores so far. A place that has none gives an empty list."""
+Measure = Callable[[ActivationSource, str, Collection[Place]], Iterable[Row]]
+"""Returns the scores of a twin at the places where it is needed. The text is a hash of the twin,
+under which its work can be stored."""
+Round = Callable[[Scores, set[Place]], set[Place]]
+"""Given the scores so far and the places where a twin was tried, returns where it is wanted."""
 
 
 class TwinScores(NamedTuple):
@@ -42,40 +49,57 @@ def score_twins(
     prompts: Prompts,
     layers: Sequence[int],
     measure: Measure,
-    ours: pd.Series | None = None,
-    n_claims: int = 1,
+    rounds: Sequence[Round] = (lambda scores, tried: {()},),
+    columns: Sequence[str] = (),
 ) -> TwinScores:
-    """Scores the twins of `source` in turn.
+    """Scores the twins of `source` in turn, once for each of `rounds`. By default, every twin is
+    scored everywhere. `columns` name the parts of a place in the twins' rows, and then the score.
 
     A twin is left out if its activations or any of its scores are not finite. So is one whose
     `layers` vary over `prompts` exactly as an earlier twin's do, since that is no further draw.
-
-    Without `ours`, every twin is scored everywhere. Otherwise `ours` has the model's score at each
-    place, under the same column names as the twins' rows. The first twin is then scored at all of
-    those places, and the others only where they could still change a verdict.
     """
-    rows, spreads = list[Row](), list[list[float]]()
-    scores: dict[Place, list[float]] = defaultdict(list)
-    by_place = {} if ours is None else ours.to_dict()
-    for index, twin in enumerate(source.twins()):
-        places = {at for at, own in by_place.items() if needs_another(own, scores[at], n_claims)}
-        spread, found = spread_by_layer(twin, prompts, layers), []
-        try:
-            if math.isfinite(sum(spread)) and spread not in spreads and (places or ours is None):
-                found = _finite(measure(twin, index, places))
-        except Overflow:
-            spread = [math.inf] * len(layers)
-        spreads.append(spread)
-        rows += [{**row, "twin": index} for row in found]
-        if ours is not None:
-            for row in found:
-                scores[tuple(row[name] for name in ours.index.names)].append(row[ours.name])
-    if spreads and all(math.inf in spread for spread in spreads):
+    spreads, tried = list[list[float]](), defaultdict[int, set[Place]](set)
+    rows, keys = dict[int, list[Row]](), dict[int, str]()
+
+    def wanted_of(index: int, wanted: Round) -> set[Place]:
+        if index not in rows:
+            return set()
+        scores = defaultdict[Place, list[float]](list)
+        for row in chain.from_iterable(rows.values()) if columns else ():
+            scores[tuple(row[name] for name in columns[:-1])].append(row[columns[-1]])
+        return wanted(scores, tried[index]) - tried[index]
+
+    for wanted in rounds:
+        if spreads and not any(wanted_of(index, wanted) for index in rows):
+            continue  # building the twins again would be wasted
+        for index, twin in enumerate(source.twins()):
+            if index == len(spreads):
+                spread = spread_by_layer(twin, prompts, layers)
+                if math.isfinite(sum(spread)) and spread not in spreads:
+                    rows[index], keys[index] = [], digest(twin.identity(), index, spread)
+                spreads.append(spread)
+            while places := wanted_of(index, wanted):
+                tried[index] |= places
+                try:
+                    rows[index] += _finite(measure(twin, keys[index], places))
+                except Overflow:
+                    spreads[index] = [math.inf] * len(layers)
+                    del rows[index]
+    if spreads and not rows:
         raise InputError(
             f"Every untrained twin of {source.name} has NaN or infinity, so there is no floor. "
             "For a wrapped net, `untrained=` takes a function that builds a sound twin."
         )
-    return TwinScores(pd.DataFrame(rows), spreads)
+    table = pd.DataFrame({**row, "twin": index} for index in rows for row in rows[index])
+    return TwinScores(table, spreads)
+
+
+def where_open(ours: Mapping[Place, float], n_claims: int) -> Round:
+    """Returns a round that wants the first twin at all places of the model's scores `ours`, and
+    the others only where they could still change a verdict."""
+    return lambda scores, _: {
+        place for place, own in ours.items() if needs_another(own, scores[place], n_claims)
+    }
 
 
 def _finite(rows: Iterable[Row]) -> list[Row]:
@@ -92,13 +116,23 @@ def ceiling(scores: Collection[float], n_claims: int) -> float:
     Fisher's scale, artanh √score, where the spread depends little on the level. It is never below
     the best of `scores`, and with fewer than three it is simply the best.
     """
-    from scipy.stats import t  # slow to import, and few commands need it
-
-    z, n = np.arctanh(np.sqrt(np.clip(list(scores), 0, 1 - 1e-9))), len(scores)
-    if n < FEWEST_FOR_A_FINDING:
+    if (n := len(scores)) < FEWEST_FOR_A_FINDING:
         return max(scores)
-    bound = z.mean() + t.ppf(1 - ALPHA / n_claims, n - 1) * z.std(ddof=1) * (1 + 1 / n) ** 0.5
-    return max(float(np.tanh(bound) ** 2), *scores)
+    z = list(map(fisher, scores))
+    bound = fmean(z) + t_threshold(n_claims, n) * stdev(z) * math.sqrt(1 + 1 / n)
+    return max(math.tanh(bound) ** 2, *scores)
+
+
+def fisher(score: float) -> float:
+    return math.atanh(math.sqrt(min(max(score, 0), 1 - 1e-9)))
+
+
+@cache
+def t_threshold(n_claims: int, n_twins: int) -> float:
+    """Returns the deviations to allow for, when `n_twins` are all that is known of their size."""
+    from scipy.special import stdtrit  # slow to import, and few commands need it
+
+    return float(stdtrit(n_twins - 1, 1 - ALPHA / n_claims))
 
 
 def needs_another(ours: float, scores: Sequence[float], n_claims: int) -> bool:

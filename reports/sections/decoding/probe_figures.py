@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import pandas as pd
 from matplotlib.artist import setp
@@ -26,7 +27,8 @@ def charts(tables: Tables) -> Iterator[canvas.Chart]:
         caption = (
             f"The {label(kind)} head by layer, with 95% intervals. A quantity is found where "
             "the solid line clears the untrained model, Xᵀy alone and its value at layer 0. "
-            "If the dotted line stays low, it takes the probe's own pooling to assemble it."
+            "If the dotted line stays low, it takes the probe's own pooling to assemble it. "
+            "Ticks mark where a control was fitted, if it was carried over to the other layers."
         )
         yield canvas.Chart(f"probes-{kind}", caption, partial(by_layer, rows, kind))
     caption = (
@@ -73,7 +75,9 @@ def by_layer(probes: pd.DataFrame, kind: str) -> canvas.Plot:
             single = controls["single_position"]
             canvas.band(ax, single, "layer", "r2", INK, "single_position", linestyle=":")
             for name in (name for name in FLOORS if name in controls):
-                dashed = {"linestyle": "--", "marker": "_" if len(single) == 1 else ""}
+                dashed: dict[str, Any] = {"linestyle": "--", "marker": "_" * (len(single) == 1)}
+                if not (is_fitted := controls[name]["carried_from"].isna()).all():
+                    dashed |= {"marker": "|", "markersize": 6, "markevery": is_fitted.tolist()}
                 canvas.band(ax, controls[name], "layer", "r2", colour(name), name, **dashed)
             ax.set(title=f"{canvas.text(target)}, k = {k}", ylim=(-0.05, 1.03))
         row[0].set(ylabel=f"held-out R², {canvas.text(kind)} head")

@@ -55,7 +55,12 @@ def lead(tables: Tables) -> dict[str, str]:
 def method(tables: Tables, settings: Mapping[str, Any]) -> str:
     probes = probing.PROBES.of(tables)
     n_twins = probing.TWINS.of(tables)["twin"].nunique() if probing.TWINS.name in tables else 0
-    twins = f"up to {n_twins} untrained twins, " if n_twins else ""
+    twins = f"up to {n_twins} untrained twins" if n_twins else ""
+    if n_twins and probes.query("control == 'untrained'")["carried_from"].notna().any():
+        is_carried = probes["carried_from"].notna() & (probes["control"] == "untrained")
+        fitted = layer_span(set(probes["layer"]) - set(probes[is_carried]["layer"]))
+        twins += f" (fitted at {fitted} and where a verdict was open, and carried over elsewhere)"
+    twins += ", " if twins else ""
     split = settings.get("prompts")
     sizes = f" ({listing(split.values())} prompts)" if isinstance(split, dict) else ""
     return (
@@ -103,7 +108,8 @@ def terms(tables: Tables) -> dict[str, str]:
         "Controls": "Untrained is the mean over twins with random weights. From Xᵀy alone gives "
         "the same head the true Xᵀy in place of activations. Best single token forbids pooling. "
         "Shuffled gives each prompt another's target, and must score about 0: its highest R² here "
-        f"is {fixed(_shuffled(tables))}.",
+        f"is {fixed(_shuffled(tables))}. A control that was not fitted at a layer repeats its "
+        "nearest fit, which the column carried_from of probes.csv names.",
         "Beating the floors": "R² must exceed what a further untrained twin could reach, given "
         "the spread of those tried; that of layer 0; and, for weights, that of Xᵀy alone. It must "
         f"exceed each by {R2_MARGIN}, and by more than both intervals allow after a Bonferroni "

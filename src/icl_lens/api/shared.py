@@ -38,13 +38,16 @@ def record(
     )
 
 
-def into(out: Folder, work: Callable[[Journal], Result]) -> Result:
-    """Does the work. With a folder, it is journalled as it goes, and its result is saved there."""
+def into(out: Folder, work: Callable[[Journal], Result], shared: Path | None = None) -> Result:
+    """Does the work. With a folder, it is journalled as it goes, and its result is saved there.
+
+    Work that does not depend on the model's weights is journalled in `shared`, if that is given.
+    """
     if out is None:
         return work(Journal())
     folder = Path(out).expanduser()
     with opened(folder):
-        result = work(Journal(folder / WORK))
+        result = work(Journal(folder / WORK, shared=shared))
         saved_in = result.save(folder)
         if (ledger := Ledger(folder)).is_ours(IN_PROGRESS):
             ledger.remove([IN_PROGRESS])

@@ -124,7 +124,14 @@ def _announce_cost(study: Study) -> None:
 
 
 @torch_defaults()
-def run_study(command: str, model: Source, device: str | None, out: Folder, **given: Any) -> Result:
+def run_study(
+    command: str,
+    model: Source,
+    device: str | None,
+    out: Folder,
+    shared: Path | None = None,
+    **given: Any,
+) -> Result:
     study = make_study(command, model, device, **given)
     source = study.source
     if source.has_model:
@@ -138,4 +145,4 @@ def run_study(command: str, model: Source, device: str | None, out: Folder, **gi
         probes = study[Probing].probed.probes if Probing in study.analyses else None
         return Result(tables, run | {"notes": [*source.notes, *study.notes]}, probes)
 
-    return into(out, work)
+    return into(out, work, shared)

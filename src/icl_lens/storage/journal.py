@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import Tensor
 from icl_lens.errors import InputError
 from icl_lens.progress import progress
 from icl_lens.storage.files import write_files
+from icl_lens.storage.locks import in_turn
 from icl_lens.storage.tensor_files import pack_tensors, read_tensors
 
 Row = dict[str, Any]
@@ -60,10 +62,23 @@ class Journal:
     folder: Path | None = None
     """Where the pieces are stored. With None, nothing is stored."""
     key: str = ""
+    model: str = ""
+    """The identity of the model that the work is done on."""
+    shared: Path | None = None
+    """Where several runs store the work that they have `in_common`."""
 
     def about(self, *parts: object) -> "Journal":
         """Returns the journal for work that depends on `parts` too."""
-        return Journal(self.folder, digest(self.key, _our_code(), *parts))
+        return replace(self, key=digest(self.key, _our_code(), *parts))
+
+    def of(self, model: str) -> "Journal":
+        """Returns the journal for the same work on the model with this identity."""
+        return replace(self.about(), model=model)
+
+    def in_common(self, twin: str = "") -> "Journal":
+        """Returns the journal for work that does not depend on the model's weights, but at most
+        on an untrained `twin`. Runs on several models can share it."""
+        return replace(self.of(twin), folder=self.shared or self.folder)
 
     def get(self, name: str) -> Piece | None:
         if self.folder is None:
@@ -81,7 +96,8 @@ class Journal:
         return piece
 
     def once(self, name: str, compute: Callable[[], Piece]) -> Piece:
-        return self.get(name) or self.put(name, compute())
+        with self._alone():
+            return self.get(name) or self.put(name, compute())
 
     def each(
         self, names: Mapping[K, str], work: Callable[[list[K], Keep[K]], object], title: str
@@ -91,17 +107,24 @@ class Journal:
         If any are missing, `work` is called once with their keys, so that they can share a pass
         of the model. It hands each piece to its second argument as soon as that piece is done.
         """
-        pieces = {key: piece for key, name in names.items() if (piece := self.get(name))}
-        if missing := [key for key in names if key not in pieces]:
-            with progress(title, len(names)) as update:
+        with self._alone():
+            pieces = {key: piece for key, name in names.items() if (piece := self.get(name))}
+            if missing := [key for key in names if key not in pieces]:
+                with progress(title, len(names)) as update:
 
-                def keep(key: K, piece: Piece) -> None:
-                    pieces[key] = self.put(names[key], piece)
+                    def keep(key: K, piece: Piece) -> None:
+                        pieces[key] = self.put(names[key], piece)
+                        update(len(pieces), "")
+
                     update(len(pieces), "")
-
-                update(len(pieces), "")
-                work(missing, keep)
+                    work(missing, keep)
         return {key: pieces[key] for key in names}
 
+    def _alone(self) -> AbstractContextManager[None]:
+        """Waits for any other run that is doing this shared work, so that it is done only once."""
+        if self.shared is None or self.folder != self.shared:
+            return nullcontext()
+        return in_turn(self._path(self.shared, "lock"))
+
     def _path(self, folder: Path, name: str) -> Path:
-        return folder / f"{digest(self.key, name)[:24]}.safetensors"
+        return folder / f"{digest(self.model, self.key, name)[:24]}.safetensors"

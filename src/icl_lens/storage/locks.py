@@ -1,4 +1,4 @@
-"""One writer for each output folder."""
+"""One writer for each output folder, and for each piece of work that runs share."""
 
 import errno
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def locked(folder: Path) -> Iterator[None]:
         raise InputError(f"{folder} is a file, and the output must be a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = _acquire(folder)
+        lock = _acquire(folder / LOCK, folder / LEASE)
     except Timeout:
         raise InputError(
             f"Another run is writing to {folder}. Wait for it, or choose another folder."
@@ -38,17 +38,29 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _acquire(folder: Path) -> BaseFileLock:
+@contextmanager
+def in_turn(name: Path) -> Iterator[None]:
+    """Waits until no other process holds `name`, and then holds it."""
+    name.parent.mkdir(parents=True, exist_ok=True)
+    lock = _acquire(name.with_suffix(".lock"), name.with_suffix(".lease"), waits=True)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _acquire(path: Path, lease: Path, waits: bool = False) -> BaseFileLock:
     """Takes the lock. On a file system without `flock`, it is a lease that must be renewed.
 
     A plain marker file would lock out a pre-empted job that resumes on another node.
     """
-    lock: BaseFileLock = FileLock(folder / LOCK, blocking=False, fallback_to_soft=False)
+    lock: BaseFileLock = FileLock(path, blocking=waits, fallback_to_soft=False)
     try:
         lock.acquire()
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
-        lock = SoftFileLease(folder / LEASE, lease_duration=LEASE_SECONDS)
-        lock.acquire(timeout=1.5 * LEASE_SECONDS)  # long enough to see that a holder has died
+        lock = SoftFileLease(lease, lease_duration=LEASE_SECONDS)
+        # Even without `waits`, it waits long enough to see that a holder has died.
+        lock.acquire(timeout=-1 if waits else 1.5 * LEASE_SECONDS)
     return lock

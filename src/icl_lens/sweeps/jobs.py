@@ -11,7 +11,7 @@ import pandas as pd
 
 from icl_lens.analyses.analysis import joined
 from icl_lens.api import analyses
-from icl_lens.api.studies import make_study
+from icl_lens.api.studies import make_study, run_study
 from icl_lens.api.training import train_into
 from icl_lens.errors import InputError
 from icl_lens.models.checkpoint import CONFIG, WEIGHTS
@@ -24,6 +24,7 @@ from icl_lens.probes.budget import DEFAULT_LIMIT_GB
 from icl_lens.reports import registry
 from icl_lens.storage.folder import RUN, changed_files, read_run, read_tables
 from icl_lens.storage.journal import Journal, digest
+from icl_lens.storage.locks import WORK
 from icl_lens.storage.ownership import Ledger
 from icl_lens.storage.tensor_files import read_tensors
 from icl_lens.sweeps.grid import Entry, SweepFile, Trainee
@@ -159,10 +160,10 @@ class AnalysisJob:
     def __call__(self) -> None:
         Ledger(self.folder).remove([DONE])
         model = self._model()
-        key = self.key(model)
+        key, shared = self.key(model), self.parent / WORK
         for command in self.commands:
             _forget_if_damaged(out := self.folder / command)
-            getattr(analyses, command)(model, **self._options(command), device=self.device, out=out)
+            run_study(command, model, self.device, out, shared, **self._options(command))
         Ledger(self.folder).write({DONE: key})
 
     def tables(self) -> dict[str, pd.DataFrame]:
