@@ -12,6 +12,8 @@ from icl_lens.analyses.steps.alignment import own_read_out
 from icl_lens.analyses.steps.growth import GROWTH, growth, shapes_of_growth
 from icl_lens.analyses.steps.matching import Match, Matcher
 from icl_lens.models.wired.solvers import ETA, WIRED
+from icl_lens.probes.sources import kept
+from icl_lens.probes.sources.source import Live
 from icl_lens.seeds import seeded
 from icl_lens.tasks.references.iterates import gd
 
@@ -91,6 +93,19 @@ def test_interventions_have_their_known_values(result):
     erasure = by_kind["erasure"].set_index(["target", "layer", "token"]).loc["w_ols", 5, "y12"]
     assert erasure["low"] > 3 * erasure["random_high"]
     assert by_kind["ablation"]["site"].nunique() == 8 * 5
+    assert by_kind["ablation"].groupby("site").size().tolist()[::5] == list(range(17, 2, -2))
+
+
+def test_lenses_from_kept_tokens_are_those_from_a_pass_of_their_own(small, monkeypatch):
+    passes, layers = [], Live.layers
+    monkeypatch.setattr(Live, "layers", lambda *a: passes.append(len(a[1])) or layers(*a))
+    options = {"targets": "xty", "k": [2, 4], "n_prompts": 200}
+    shared = icl_lens.attribute(small(), **options).tables
+    n_shared = passes.count(1700)
+    monkeypatch.setattr(kept, "MOST_BYTES", 0)
+    apart = icl_lens.attribute(small(), **options).tables
+    assert passes.count(1700) == 2 * n_shared + 1
+    assert all(shared[name].equals(apart[name]) for name in ("lens", "interventions"))
 
 
 def test_the_last_layers_own_read_out_is_the_output(bottleneck):

@@ -10,7 +10,10 @@ import torch
 from torch import nn
 
 import icl_lens
+from icl_lens.analyses.causal.swap import random_axes
+from icl_lens.analyses.causal.transfer import Pairs
 from icl_lens.reports.sections.causal.swaps import why_untestable
+from icl_lens.seeds import seeded
 
 # The planted nets bypass their layers on purpose, which `wrap` notices.
 pytestmark = pytest.mark.filterwarnings("ignore:The answer does not depend", "ignore:Only part of")
@@ -108,7 +111,23 @@ def test_every_control_of_a_swap_that_works_is_near_zero(everywhere):
     rows = everywhere.tables["interventions"].query("kind == 'swap' and token == 'examples'")
     row = rows.set_index("layer").loc[1]
     assert row[["matched_effect", "unrelated_effect"]].abs().max() < 0.1
-    assert row["random_effect"] == pytest.approx(D / (2 * D + 7), abs=0.05)  # its share of axes
+    generator, width = seeded(0, "swap", K), 2 * D + 7
+    Pairs.draw(broadcast(slice(None)), 800, K, generator, same_query=False)
+    in_xty = random_axes(width, width, generator)[:, 0, D + 1 : 2 * D + 1, :D]
+    share = float(in_xty.square().sum(2).mean())  # of Xᵀy's axes, in the control's directions
+    assert row["random_effect"] == pytest.approx(share, abs=0.04)
+
+
+def test_only_a_swap_that_could_still_pass_gets_every_pair(everywhere):
+    rows = everywhere.tables["interventions"]
+    swaps = rows.query("kind == 'swap'").set_index(["layer", "token"])["n_prompts"]
+    assert swaps[1, "examples"] == 800
+    assert swaps[2, "examples"] == 100  # it holds the target, and plainly moves nothing
+    assert set(swaps[0]) == {100}  # no token holds the target, so no verdict is open
+    patches = rows.query("kind == 'patch'")
+    is_faint = (patches["low"] >= -0.05) & (patches["high"] <= 0.05)
+    assert set(patches["n_prompts"]) == {50, 160} and is_faint[patches["n_prompts"] == 50].all()
+    assert "100 pairs of prompts, or 800 where" in everywhere.methods
 
 
 def test_a_target_is_erased_only_where_it_is_held(everywhere):

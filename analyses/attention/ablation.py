@@ -1,7 +1,8 @@
 """Mean ablation of each head and MLP: its cost to the prediction, and to decoding each target."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache, partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -14,95 +15,148 @@ from icl_lens.probes.fit.readout import pool
 from icl_lens.probes.fit.ridge import fit_affine
 from icl_lens.probes.fit.splits import Split
 from icl_lens.probes.fitted import Probes
+from icl_lens.probes.floors.twins import R2_MARGIN
 from icl_lens.probes.plan import Plan
 from icl_lens.probes.probing import Probed
 from icl_lens.probes.sources.activations import Activations, layer_stream
 from icl_lens.seeds import seeded
 from icl_lens.stats.estimate import Estimate
 from icl_lens.stats.scores import Scorer
+from icl_lens.stats.significance import at_most, threshold
 from icl_lens.storage.journal import Keep, Piece, Row
 from icl_lens.tasks.target import Target
+from icl_lens.threads import most_workers, side_by_side
 
 N_FOR_MEANS = 256
+Seen = dict[tuple[str, int], Tensor]
+"""By its name and layer: the prediction, or a target's pooled activations."""
 
 
-def ablate_each(heads: Heads, plan: Plan, probed: Probed) -> Iterable[Piece]:
+def ablate_each(
+    heads: Heads, plan: Plan, probed: Probed, deciding: Collection[tuple[str, int]]
+) -> Iterable[Piece]:
     """Ablates every component at the largest k, and returns one piece for each block.
 
-    Decodability is measured with the probe's position weights and a map fitted afresh. The frozen
-    map would also fail where the target is still there and has merely moved.
+    Each is screened on few prompts. A verdict rests on the targets and layers in `deciding`, and
+    there a loss that may reach the margin is measured again, on more prompts.
     """
+    model, on_disk = heads.model, plan.budget.on_disk
 
     def ablate(blocks: list[int], keep: Keep[int]) -> None:
-        ablations = _Ablations(heads, plan.targets, probed.probes, plan.ks[-1], plan.seed)
-        streams = layer_stream(heads.model, ablations.prompts, blocks, plan.budget.on_disk)
-        for block, resid in streams:
-            here = [component for component in heads.components if component.block == block]
-            rows = [row for component in here for row in ablations.ablate(component, resid)]
+        ablations = partial(_Ablations, heads, plan.targets, probed.probes, plan.ks[-1], plan.seed)
+        screen, in_full = ablations(is_screen=True), cache(partial(ablations, is_screen=False))
+        z = threshold(len(heads.components))
+        for block, resid in layer_stream(model, screen.prompts, blocks, on_disk):
+            rows: list[Row] = []
+            for component in (one for one in heads.components if one.block == block):
+                found = screen.ablate(component, screen.readings(component.layer), resid)
+                highest = {at: at_most(row, "effect", z) for at, row in found.items()}
+                if open_at := [at for at in deciding if highest.get(at, 0) >= R2_MARGIN]:
+                    for _, more in layer_stream(model, in_full().prompts, [block], on_disk):
+                        found |= in_full().ablate(component, open_at, more)
+                rows += found.values()
             keep(block, INTERVENTIONS.piece(rows))
 
-    names = {block: f"ablation/{block}" for block in range(heads.model.n_layers)}
+    names = {block: f"ablation/{block}/{sorted(deciding)}" for block in range(model.n_layers)}
     return probed.journal.each(names, ablate, "Ablating").values()
 
 
 class _Ablations:
-    def __init__(self, heads: Heads, targets: Sequence[Target], probes: Probes, k: int, seed: int):
+    """Measures decodability with the probe's position weights and a map that is fitted afresh,
+    since the frozen map would also fail where the target is still there and has merely moved.
+
+    A screen fits that map to what the intact probe decodes. That has none of the target's noise, so
+    far fewer prompts will do. It misses what the probe had not found, and so errs toward a loss.
+    """
+
+    def __init__(
+        self,
+        heads: Heads,
+        targets: Sequence[Target],
+        probes: Probes,
+        k: int,
+        seed: int,
+        is_screen: bool,
+    ) -> None:
         self.model = model = heads.model
         self.heads, self.k, self.length = heads, k, len(model.token_map(k))
         self.restarts = model.restarts  # taken before our hooks, which suit any part of a pass
-        self.split = Split(max(500, 5 * model.d_model), 100, 300)
-        generator = seeded(seed, "ablate")
+        few, many = Split(max(100, 2 * model.d_model), 30, 100), max(500, 5 * model.d_model)
+        self.split = few if is_screen else Split(many, 100, 300)
+        generator = seeded(seed, "ablate", is_screen)
         prompts = model.task.sample(self.split.total, k + 1, generator).to(model.device)
         self.prompts = model.task.held_out(prompts, self.split.n_test, generator)
-        is_shifted = model.task.scoring is not model.task
-        self.scored = self.split.test if is_shifted else slice(N_FOR_MEANS, None)
+        self.scored = slice(None) if model.task.scoring is model.task else self.split.test
         self.values = {one.name: one(self.prompts, k) for one in targets}
         self.scorers = {name: Scorer(value[self.split.test]) for name, value in self.values.items()}
-        self.pooling = []
-        for layer in range(model.n_layers + 1):
-            weights = (probes[n, "linear", layer, k].readout.position_weights for n in self.values)
-            self.pooling.append(torch.stack(list(weights)).to(model.device))
+        self.readouts = {
+            (name, layer): probes[name, "linear", layer, k].readout.to(model.device)
+            for name, layer in product(self.values, range(1, model.n_layers + 1))
+        }
         hooks = sorted({component.hook for component in heads.components})
-        some = self.prompts[:N_FOR_MEANS]
-        _, cache = model.run_with_cache(some.x, some.y, names_filter=hooks)
-        self.means = {hook: cache[hook].mean(0)[: self.length] for hook in hooks}
-        self.intact = self._observe(range(1, model.n_layers + 1), None)
+        some = model.task.sample(N_FOR_MEANS, k + 1, seeded(seed, "means")).to(model.device)
+        _, activations = model.run_with_cache(some.x, some.y, names_filter=hooks)
+        self.means = {hook: activations[hook].mean(0)[: self.length] for hook in hooks}
+        self.intact = self._observe(self.readings(1), None)
         finite(model, self.intact["prediction", model.n_layers])
-        self.intact_errors = {key: self._errors(key[0], seen) for key, seen in self.intact.items()}
+        self.wanted = {
+            at: readout.decode(self.intact[at]) if is_screen else self.values[at[0]]
+            for at, readout in self.readouts.items()
+        }
+        self.intact_errors = cache(lambda at: self._errors(at, self.intact[at]))
 
-    def ablate(self, component: Component, resid: Activations) -> list[Row]:
-        """Returns the error added to the prediction, and the R² that each target loses."""
+    def readings(self, first: int) -> list[tuple[str, int]]:
+        """Returns the prediction, and each target at each layer from `first` on."""
+        return [
+            ("prediction", self.model.n_layers),
+            *(at for at in self.readouts if at[1] >= first),
+        ]
+
+    def ablate(
+        self, component: Component, readings: Sequence[tuple[str, int]], resid: Activations
+    ) -> dict[tuple[str, int], Row]:
+        """Returns the error added to the prediction, and the R² that each target loses. `resid` is
+        the stream that the component's block reads."""
         with self.model.hooks(fwd_hooks=[component.replaced_by(self.means[component.hook])]):
-            observed = self._observe(range(component.layer, self.model.n_layers + 1), resid)
-        rows: list[Row] = []
+            observed = self._observe(readings, (component.block, resid))
         place = {"kind": "ablation", "site": component.name, "layer": component.layer, "k": self.k}
-        for (name, layer), seen in observed.items():
-            errors = self._errors(name, bounded(seen, self.intact[name, layer]))
-            added = errors - self.intact_errors[name, layer]
+
+        def row(at: tuple[str, int]) -> Row:
+            name, layer = at
+            added = self._errors(at, bounded(observed[at], self.intact[at])) - self.intact_errors(
+                at
+            )
             if name == "prediction":
                 effect = Estimate.mean(added / self.model.task.error_scale)
             else:
                 effect = Estimate.mean(added[:, None]) / self.scorers[name].variance
-            rows.append({"target": name, "read_layer": layer} | place | effect.columns("effect")[0])
-        return rows
+            names = {"target": name, "read_layer": layer, "n_prompts": len(added)}
+            return names | place | effect.columns("effect")[0]
 
-    def _observe(self, layers: range, before: Activations | None) -> dict[tuple[str, int], Tensor]:
-        """Returns the prediction, and each target's pooled activations at each of `layers`."""
-        prompts = self.prompts
-        parts: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
-        for rows in chunks(len(prompts), self.length):
-            known = None if before is None else (layers[0] - 1, before[rows])
+        rows = side_by_side((partial(row, at) for at in readings), most_workers(self.model.device))
+        return dict(zip(readings, rows, strict=True))
+
+    def _observe(
+        self, readings: Sequence[tuple[str, int]], before: tuple[int, Activations] | None
+    ) -> Seen:
+        prompts, layers = self.prompts, sorted({layer for _, layer in readings})
+
+        def one_pass(rows: slice) -> list[Tensor]:
+            known = None if before is None else (before[0], before[1][rows])
             streams = self.restarts.residuals(prompts.x[rows], prompts.y[rows], layers, known)
-            query = streams[-1][:, [self.model.token_map(self.k).query]]
-            parts["prediction", layers[-1]].append(self.heads.read_out(query)[:, 0])
-            for layer, resid in zip(layers, streams, strict=True):
-                for name, pooled in zip(self.values, pool(self.pooling[layer], resid), strict=True):
-                    parts[name, layer].append(pooled)
-        return {key: torch.cat(values) for key, values in parts.items()}
+            return [self._read(at, streams[layers.index(at[1])]) for at in readings]
 
-    def _errors(self, name: str, seen: Tensor) -> Tensor:
+        parts = self.restarts.each(one_pass, chunks(len(prompts), self.length))
+        return dict(zip(readings, map(torch.cat, zip(*parts, strict=True)), strict=True))
+
+    def _read(self, at: tuple[str, int], resid: Tensor) -> Tensor:
+        if at in self.readouts:
+            return pool(self.readouts[at].position_weights, resid)
+        return self.heads.read_out(resid[:, [self.model.token_map(self.k).query]])[:, 0]
+
+    def _errors(self, at: tuple[str, int], seen: Tensor) -> Tensor:
         """Returns each scoring prompt's squared error."""
-        if name == "prediction":
+        if at not in self.readouts:
             return (seen - self.prompts.clean[:, self.k])[self.scored].square()
-        read = fit_affine(seen, self.values[name], self.split.fit, self.split.validation)
-        return self.scorers[name].errors(read(seen[self.split.test])[None])[:, 0]
+        read = fit_affine(seen, self.wanted[at], self.split.fit, self.split.validation)
+        return self.scorers[at[0]].errors(read(seen[self.split.test])[None])[:, 0]

@@ -58,7 +58,8 @@ class Components(Analysis):
     def run(self, journal: Journal) -> Iterator[Piece]:
         heads, probing = heads_of(self.study.source.model), self.study[Probing]
         plan, k = probing.plan, probing.plan.ks[-1]
-        yield from ablate_each(heads, plan, probing.probed)
+        first = layers_reaching(VERDICTS.of(self.study.tables), "xty", k, "pooled")[:1]
+        yield from ablate_each(heads, plan, probing.probed, [("xty", layer) for layer in first])
         yield journal.once(f"components/{k}", partial(describe_components, heads, k, plan.seed))
 
     @staticmethod

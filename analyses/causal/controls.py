@@ -4,8 +4,9 @@ Every swap gets every entry of `CONTROLS`. Its table's columns, its verdict, its
 sentence all follow from that list, so a new control is one more entry.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import pandas as pd
 import torch
@@ -13,8 +14,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from icl_lens.probes.subspace import Subspace
-from icl_lens.stats.significance import clears, standard_error
+from icl_lens.stats.significance import at_most, clears, standard_error
 from icl_lens.storage.columns import Column
+from icl_lens.storage.journal import Row
 from icl_lens.storage.tables import TableSpec
 
 TRANSFER_MARGIN = 0.1
@@ -22,17 +24,33 @@ TRANSFER_MARGIN = 0.1
 TESTED, CANNOT_BE_TESTED, NOT_TESTED = "tested", "cannot be tested here", "not tested"
 
 Stream = Float[Tensor, "batch token d_model"]
+Tokens = tuple[int, tuple[int, ...]]
+"""A layer, and the positions that are changed together there."""
 
 
 @dataclass(frozen=True)
 class Streams:
     """The tokens that are to be changed, in some receivers and in their two donors."""
 
-    own: Stream
-    donor: Stream
-    unrelated: Stream
+    tokens: Tokens
+    of_receivers: Sequence[Tensor]
+    of_donors: Callable[[], Mapping[int, Tensor]]
+    """Returns their layers. Donors are run only if they are read, and then only once."""
+    of_unrelated: Callable[[], Mapping[int, Tensor]]
     rows: slice
     """Which of all the pairs these are."""
+
+    @cached_property
+    def own(self) -> Stream:
+        return self.of_receivers[self.tokens[0]][:, self.tokens[1]]
+
+    @cached_property
+    def donor(self) -> Stream:
+        return self.of_donors()[self.tokens[0]][:, self.tokens[1]]
+
+    @cached_property
+    def unrelated(self) -> Stream:
+        return self.of_unrelated()[self.tokens[0]][:, self.tokens[1]]
 
 
 @dataclass(frozen=True)
@@ -113,8 +131,17 @@ class SwapTable(TableSpec):
             "How far the whole stream moves the answer in any direction, over how far a swap "
             "should move it. Both are root mean squares",
         )
-        super().__init__(name, meaning, f"{layout} whole_move?", **own)
+        own["n_prompts"] = Column(
+            "whole or blank",
+            "The prompts, or pairs, that scored it: few, unless a verdict was open",
+        )
+        super().__init__(name, meaning, f"{layout} whole_move? n_prompts?", **own)
         self.rule = f"it beats every control by {margin}, and by the corrected intervals"
+
+    def is_open(self, row: Row, z: float) -> bool:
+        """Returns whether more pairs could make this swap pass, or change whether it is a test."""
+        may_pass = at_most(row, "effect", z) >= self.margin
+        return bool(may_pass or 1 / 2 < row["whole_move"] / TRANSFER_MARGIN < 2)
 
     def judged(self, swaps: pd.DataFrame, z: float) -> pd.DataFrame:
         """Returns `swaps` with the columns `passed` and `use_test`.

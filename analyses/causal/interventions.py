@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from icl_lens.analyses.causal.controls import Streams, SwapTable
+from icl_lens.analyses.causal.controls import Streams, SwapTable, Tokens
 from icl_lens.analyses.causal.sites import Fitted, Site
-from icl_lens.analyses.causal.swap import Swap, Tokens, intervene, random_axes, swap
+from icl_lens.analyses.causal.swap import N_SCREENED, Swap, intervene, random_axes, screened, swap
 from icl_lens.analyses.causal.transfer import Pairs
 from icl_lens.models.interface import Model
 from icl_lens.probes.plan import Plan
@@ -14,7 +14,9 @@ from icl_lens.seeds import seeded
 from icl_lens.storage.columns import Column
 from icl_lens.storage.journal import Piece, Row
 
-N_SWAPPED, N_PATCHED = 800, 160
+N_SWAPPED, N_PATCHED, N_FIRST_PATCHED = 800, 160, 50
+FAINT = 0.05
+"""A patch gets no more pairs once the interval of its transfer lies within this of 0."""
 LONG, SAMPLED = 90, 16
 """In a prompt of more than `LONG` tokens, only about `SAMPLED` of them are patched."""
 
@@ -42,7 +44,8 @@ def swap_and_erase(model: Model, fitted: Fitted, plan: Plan, k: int) -> Piece:
     Other labels cannot change a target that depends on X alone, so its donor has other inputs too.
     """
     generator, sites = seeded(plan.seed, "swap", k), [one for one in fitted.sites if one.k == k]
-    pairs = Pairs.draw(model, N_SWAPPED, k, generator, same_query=False)
+    n_pairs = N_SWAPPED if any(site.holds for site in sites) else N_SCREENED
+    pairs = Pairs.draw(model, n_pairs, k, generator, same_query=False)
     axes = random_axes(model.d_model, model.d_model, generator)
     of_inputs = [one.name for one in plan.targets if not one.reach(fitted.prompts, k).n_labels]
     of_labels = [one.name for one in plan.targets if one.name not in of_inputs]
@@ -50,9 +53,11 @@ def swap_and_erase(model: Model, fitted: Fitted, plan: Plan, k: int) -> Piece:
 
     def swapped(pairs: Pairs, donor: str, names: Sequence[str]) -> Iterator[Row]:
         swaps = [
-            Swap(_row(model, "swap", name, site), site.tokens, fitted.subspace(site, name))
+            Swap(
+                _row(model, "swap", n, site), site.tokens, fitted.subspace(site, n), n in site.holds
+            )
             for site in sites
-            for name in names
+            for n in names
         ]
         for row in swap(pairs, swaps, INTERVENTIONS, axes):
             yield {**row, "donor": donor, "settles_answer": settles[row["target"]]}
@@ -72,7 +77,7 @@ def _whole_swaps(swaps: Sequence[Row]) -> list[Row]:
     """Returns the whole stream's transfer at each site, as a row of its own."""
     rows: dict[tuple[int, str], Row] = {}
     for one in swaps:
-        row = {name: one[name] for name in ("site", "layer", "k", "token", "donor")}
+        row = {name: one[name] for name in ("site", "layer", "k", "token", "donor", "n_prompts")}
         row |= {name: one[f"whole_{name}"] for name in ("effect", "low", "high")}
         rows.setdefault((one["layer"], one["token"]), row)
     return [{"kind": "whole_swap", "target": "all", **row} for row in rows.values()]
@@ -90,10 +95,11 @@ def _erasures(pairs: Pairs, fitted: Fitted, sites: Sequence[Site]) -> Iterator[R
         for name in holding[tokens].holds:
             yield from fitted.erased(streams.own, holding[tokens], name)
 
-    for tokens, answers in intervene(pairs, list(holding), erased).items():
+    for tokens, answers in intervene(pairs, list(holding), erased, slice(0, len(pairs))).items():
         for name, both in zip(holding[tokens].holds, answers.split(2), strict=True):
             effect, control = pairs.added_error(both).columns("effect")
             row = _row(pairs.model, "erasure", name, holding[tokens]) | effect
+            row["n_prompts"] = len(pairs)
             yield row | {f"random_{column}": value for column, value in control.items()}
 
 
@@ -110,8 +116,17 @@ def patch_everywhere(model: Model, k: int, seed: int) -> Piece:
         for layer in range(model.n_layers + 1)
         for position in sorted({*tokens.ends, *range(0, len(tokens), every)})
     ]
-    answers = intervene(pairs, [one.tokens for one in sites], lambda _, these: iter([these.donor]))
+
+    def measured(answers: Tensor) -> Row:
+        [row] = pairs.first(answers.shape[1]).transfer(answers).columns("effect")
+        return row | {"n_prompts": answers.shape[1]}
+
+    def is_open(_: Tokens, answers: Tensor) -> bool:
+        row = measured(answers)
+        return bool(row["low"] < -FAINT or row["high"] > FAINT)
+
+    where = [one.tokens for one in sites]
+    answers = screened(pairs, N_FIRST_PATCHED, where, lambda _, one: iter([one.donor]), is_open)
     return INTERVENTIONS.piece(
-        _row(model, "patch", "all", one) | pairs.transfer(answers[one.tokens]).columns("effect")[0]
-        for one in sites
+        _row(model, "patch", "all", one) | measured(answers[one.tokens]) for one in sites
     )

@@ -75,6 +75,14 @@ class Pairs:
         wanted = bounded(answer, self.intact)
         return replace(self, donor=donor, unrelated=of_other_pairs(donor), wanted=wanted)
 
+    def __len__(self) -> int:
+        return len(self.intact)
+
+    def first(self, n: int) -> Self:
+        prompts = self.receiver[:n], self.donor[:n], self.unrelated[:n]
+        answers = self.intact[:n], self.wanted[:n], [one[:n] for one in self.damaged]
+        return type(self)(self.model, *prompts, *answers)
+
     def transfer(self, changed: Answers) -> Estimate:
         return transfer(self.intact, self.wanted, changed, *self.damaged)
 

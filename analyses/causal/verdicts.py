@@ -9,6 +9,7 @@ from icl_lens.analyses.analysis import Analysis
 from icl_lens.analyses.causal import interventions
 from icl_lens.analyses.causal.interventions import INTERVENTIONS, patch_everywhere, swap_and_erase
 from icl_lens.analyses.causal.sites import Sites
+from icl_lens.analyses.causal.swap import N_SCREENED
 from icl_lens.analyses.decisions import Decision
 from icl_lens.analyses.decoding import ladder
 from icl_lens.analyses.decoding.decodability import PLACE, corrected_z, tokens_that_hold
@@ -37,8 +38,8 @@ class Interventions(Analysis):
     def n_points_run(self) -> float:
         plan, model = self.study[Probing].plan, self.study.source.model
         n_sites, n_variants = 2 * (model.n_layers + 1), 1 + 4 * len(plan.targets)
-        swaps = sum(k + 1 for k in plan.ks) * interventions.N_SWAPPED * n_sites * n_variants
-        return swaps + interventions.N_PATCHED * n_sites * (plan.ks[-1] + 1) ** 2
+        swaps = sum(k + 1 for k in plan.ks) * N_SCREENED * n_sites * n_variants
+        return swaps + interventions.N_FIRST_PATCHED * n_sites * (plan.ks[-1] + 1) ** 2
 
     def run(self, journal: Journal) -> Iterator[Piece]:
         model, plan, sites = self.study.source.model, self.study[Probing].plan, self.study[Sites]

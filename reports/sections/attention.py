@@ -52,6 +52,7 @@ def _heads(tables: Tables, score: str, does: str) -> str:
 def charts(tables: Tables) -> Iterator[Chart]:
     caption = (
         "Each head and MLP, at the largest k. Ablation replaces its output by its mean. "
+        "A loss of R² that no verdict rests on comes from a screen, which errs toward a loss. "
         "Pairing is the attention that a y pays its own x. Averaging is the overlap with even "
         "attention to the labels: attending evenly to every token scores about 0.5."
     )

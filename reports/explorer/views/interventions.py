@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from icl_lens.analyses.causal.controls import TESTED
-from icl_lens.analyses.causal.interventions import INTERVENTIONS, N_SWAPPED
+from icl_lens.analyses.causal.interventions import INTERVENTIONS
 from icl_lens.analyses.one_prompt import inspection
 from icl_lens.analyses.one_prompt.inspection import (
     MANY_SEED,
@@ -178,8 +178,9 @@ def _swap_test(here: pd.DataFrame) -> str:
     if row["use_test"] != TESTED:
         return f"Whether it is used cannot be tested here. {why_untestable(here)}"
     return (
-        f"Over {N_SWAPPED} pairs of prompts, taking these directions from another prompt has a "
-        f"transfer of T = {with_interval(row, 'effect')}, and {controls_of(row, INTERVENTIONS)}. "
+        f"Over {row['n_prompts']} pairs of prompts, taking these directions from another prompt "
+        f"has a transfer of T = {with_interval(row, 'effect')}, and "
+        f"{controls_of(row, INTERVENTIONS)}. "
         "What usually moves with the target is moved too, so this does not show that it is used."
     )
 

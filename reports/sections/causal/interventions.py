@@ -99,8 +99,11 @@ def lead(tables: Tables) -> dict[str, str]:
 
 
 def method(tables: Tables, settings: Mapping[str, Any]) -> str:
+    swaps = INTERVENTIONS.of(tables).query("kind == 'swap'")
+    fewest, most = swaps["n_prompts"].fillna(N_SWAPPED).agg(["min", "max"])
+    more = f", or {most} where that left a verdict open" if most > fewest else ""
     return (
-        f"To test use, we swapped each probe's subspace between {N_SWAPPED} pairs of prompts "
+        f"To test use, we swapped each probe's subspace between {fewest} pairs of prompts{more} "
         f"(Geiger et al., 2021), against {listing(one.words for one in INTERVENTIONS.controls)}, "
         "with the whole stream as a positive control. Where a token held a target, we also erased "
         "it linearly (Belrose et al., 2023)."
