@@ -1,5 +1,6 @@
 """The forward pass: against Hugging Face's GPT-2, without its cache, and against the machine."""
 
+import statistics
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,9 @@ from timing import Row, Rows, seconds, timed
 from transformers import GPT2Config, GPT2Model
 
 import icl_lens
-from icl_lens.kernels import inner_products
+from icl_lens.kernels import onednn_linear
 from icl_lens.models.decoder.architecture import Architecture
 from icl_lens.models.inputs import chunks
-from icl_lens.probes.fit.moments import PairMoments, TokenMoments, n_pairs
-from icl_lens.probes.fit.splits import Split
 from icl_lens.probes.sources.activations import layer_stream
 from icl_lens.tasks.prompts import Prompts
 
@@ -33,12 +32,18 @@ def _hidden(backbone: GPT2Model, prompts: Prompts, **options: bool) -> Any:
     return backbone(inputs_embeds=tokens, **options)
 
 
-@cache
 @torch.no_grad()
-def one_pass() -> float:
-    """The unit for whole commands: GPT-2's seconds for 10,000 prompts, in chunks like ours."""
+def pass_times(n_times: int = 3) -> list[float]:
+    """Returns GPT-2's seconds for 10,000 prompts, in chunks like ours, several times over."""
     backbone, prompts = gpt2(MODEL.arch), icl_lens.sample(MODEL, 10_000)
-    return seconds(lambda: [_hidden(backbone, prompts[r]) for r in chunks(10_000, LENGTH)], 2)
+    parts = [prompts[rows] for rows in chunks(10_000, LENGTH)]
+    return [seconds(lambda: [_hidden(backbone, one) for one in parts]) for _ in range(n_times)]
+
+
+@cache
+def one_pass() -> float:
+    """The unit for whole commands."""
+    return statistics.median(pass_times(5))
 
 
 @torch.no_grad()
@@ -73,24 +78,12 @@ def rates(folder: Path) -> Rows:
     square = torch.randn(2048, 2048)
     products = {
         "torch's": lambda: square @ square,
-        "oneDNN's": lambda: inner_products(square, square),
+        "oneDNN's": lambda: onednn_linear(square, square, None),
     }
     peaks = {name: 2 * 2048**3 / seconds(run, 5) / 1e9 for name, run in products.items()}
-    prompts, resid = icl_lens.sample(MODEL, N_PROMPTS), torch.randn(10_000, LENGTH, 96)
-    split = Split(10_000, 0, 0)
-    per_token = MODEL.arch.n_block_parameters + 12 * 2 * 34 * 96
-    work = {
-        "The forward pass": (
-            2 * N_PROMPTS * 34 * per_token,
-            lambda: MODEL.predict(prompts.x, prompts.y),
-        ),
-        "The probes' second moments": (
-            2 * 10_000 * n_pairs(LENGTH) * 96**2,
-            lambda: PairMoments(resid, TokenMoments(resid, resid[:, 0, :8], split), split),
-        ),
-    }
-    for name, (flops, run) in work.items():
-        rate = flops / seconds(run, 2) / 1e9
-        for whose, peak in peaks.items():
-            against, target = f"{whose} product: {peak:.0f}", "75%" if "forward" in name else ""
-            yield Row(name, f"{rate:.0f} GFLOP/s", against, f"{rate / peak:.0%}", target)
+    prompts = icl_lens.sample(MODEL, N_PROMPTS)
+    flops = 2 * N_PROMPTS * 34 * (MODEL.arch.n_block_parameters + 12 * 2 * 34 * 96)
+    rate = flops / seconds(lambda: MODEL.predict(prompts.x, prompts.y), 3) / 1e9
+    for whose, peak in peaks.items():
+        against = f"{whose} product: {peak:.0f}"
+        yield Row("The forward pass", f"{rate:.0f} GFLOP/s", against, f"{rate / peak:.0%}", "75%")

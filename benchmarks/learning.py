@@ -16,7 +16,7 @@ from icl_lens.tasks.layouts import Layout
 from icl_lens.tasks.references.named import algorithm
 
 D, N_POINTS, GOAL = 8, 17, 0.05
-PATIENCE = 10
+PATIENCE = 2
 """The baseline is stopped at this many times our time."""
 RECIPE = read_recipe("linear-d8")[1].changed(
     model={"n_layers": 6, "d_model": 64, "layout": "shifted"},

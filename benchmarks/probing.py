@@ -16,7 +16,7 @@ from icl_lens.probes.sources.activations import layer_stream
 from icl_lens.probes.sources.source import Live
 
 KS = (2, 4, 6, 8, 10, 12, 16)
-SAMPLED = [("xty", 1, 8), ("xty", 6, 16), ("w_ols", 5, 4), ("w_ols", 12, 8)]
+SAMPLED = [("xty", 1, 8), ("w_ols", 12, 8)]
 """Target, layer and k. Their mean k is near that of KS, which sets the baseline's cost."""
 
 TUNED_RATES = [(0.003, 0.03), (0.01, 0.1), (0.03, 0.1), (0.03, 0.3)]
@@ -123,7 +123,7 @@ def linear_probes(folder: Path) -> Rows:
 
 
 def mlp_probes(folder: Path) -> Rows:
-    return _against_adam(folder, "mlp", "0,1,5,6,12", "70× faster")
+    return _against_adam(folder, "mlp", "0,1,2,12", "70× faster")
 
 
 def single_positions(folder: Path) -> Rows:

@@ -1,18 +1,21 @@
-"""Runs the benchmarks or tables named on the command line, or all. Keep the machine idle.
+"""Runs the benchmarks that are named on the command line, or all. Keep the machine idle.
 
-A table that was measured whole is written to docs/benchmarks.md. Results stay in out/bench.
+Only a run of them all is written to docs/benchmarks.md. Results stay in out/bench.
 """
 
 import os
 import platform
 import re
 import shutil
+import statistics
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 
 import torch
+from forward import one_pass, pass_times
 from timing import Row
 
 from icl_lens.storage.files import write_files
@@ -20,20 +23,16 @@ from icl_lens.storage.files import write_files
 ROOT = Path(__file__).parents[1]
 PAGE, OUT = ROOT / "docs/benchmarks.md", ROOT / "out/bench"
 TABLES = {
-    "speed": {
-        "commands": ["start_up", "report", "extract", "tree_report"],
-        "browsing": ["explorer"],
-        "probing": ["linear_probes", "mlp_probes", "single_positions"],
-        "forward": ["residuals", "ilwd", "rates"],
+    "commands": {"commands": ["start_up", "report", "extract", "probe", "tree_report"]},
+    "explorer": {"browsing": ["explorer"]},
+    "probes": {"probing": ["linear_probes", "mlp_probes", "single_positions"]},
+    "forward": {"forward": ["residuals", "ilwd", "rates"]},
+    "scale": {"scale": ["gargs_size", "more_prompts"], "scanning": ["scan_memory"]},
+    "training": {
+        "learning": ["training"],
+        "trees": ["tree_training", "tree_answers"],
+        "commands": ["sweep"],
     },
-    "studies": {"commands": ["validate", "language_model"]},
-    "reproductions": {"commands": ["reproduce"]},
-    "scale": {"scale": ["gargs_size"]},
-    "scan": {"scanning": ["scan_memory"]},
-    "prompts": {"scale": ["more_prompts"]},
-    "trees": {"trees": ["tree_training", "tree_answers"]},
-    "learning": {"learning": ["training"]},
-    "sweeps": {"commands": ["sweep"]},
 }
 HOMES = {
     name: (table, module)
@@ -54,30 +53,38 @@ def measure(name: str) -> list[Row]:
     return rows
 
 
-def machine() -> str:
+def this_run(minutes: float) -> str:
     info, name = Path("/proc/cpuinfo"), platform.processor()
     if info.exists() and (found := re.search(r"model name\s*: (.*)", info.read_text())):
         name = found[1]
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     kernels, version = torch.backends.cpu.get_cpu_capability(), torch.__version__.split("+")[0]
     return (
-        f"One run on {cores} core{'' if cores == 1 else 's'}: {name}, {kernels}, torch {version}."
+        f"All figures come from one run of {minutes:.0f} minutes, on {cores} "
+        f"core{'' if cores == 1 else 's'}: {name}, {kernels}, torch {version}. "
+        f"A pass took {one_pass():.1f} s, and {statistics.median(pass_times()):.1f} s at its end."
     )
 
 
-def write(table: str, rows: Sequence[Sequence[str]]) -> None:
-    lines = [f"| {' | '.join(row)} |" for row in (HEADER, ["---"] * len(HEADER), *rows)]
-    before, opening, rest = PAGE.read_text().partition(f"<!-- {table} -->\n")
-    _, closing, after = rest.partition("<!-- end -->")
-    figures = "\n".join([machine(), "", *lines, ""])
-    write_files({PAGE: before + opening + figures + closing + after})
+def as_table(rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (HEADER, ["---"] * len(HEADER), *rows))
+
+
+def write(parts: Mapping[str, str]) -> None:
+    """Puts each part between the page's comments `<!-- NAME -->` and `<!-- end -->`."""
+    page = PAGE.read_text()
+    for name, text in parts.items():
+        before, opening, rest = page.partition(f"<!-- {name} -->\n")
+        page = f"{before}{opening}{text}\n{rest[rest.index('<!-- end -->') :]}"
+    write_files({PAGE: page})
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - {*HOMES, *TABLES}:
-        sys.exit(f"Unknown: {', '.join(unknown)}. Choices: {', '.join([*TABLES, *HOMES])}.")
-    for asked in sys.argv[1:] or TABLES:
-        names = [name for name, (table, _) in HOMES.items() if asked in (name, table)]
-        measured = [(f"`{name}`", *row) for name in names for row in measure(name)]
-        if asked in TABLES:
-            write(asked, measured)
+    if unknown := set(asked := sys.argv[1:]) - set(HOMES):
+        sys.exit(f"Unknown: {', '.join(unknown)}. Choices: {', '.join(HOMES)}.")
+    start, rows = time.perf_counter(), {table: [] for table in TABLES}
+    for name in asked or HOMES:
+        rows[HOMES[name][0]] += [(f"`{name}`", *row) for row in measure(name)]
+    if not asked:
+        tables = {table: as_table(some) for table, some in rows.items()}
+        write({"run": this_run((time.perf_counter() - start) / 60), **tables})

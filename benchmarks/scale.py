@@ -20,14 +20,14 @@ def _probe(folder: Path, model: object, n_prompts: int, *options: str) -> Ran:
 
 
 def more_prompts(folder: Path) -> Rows:
-    """Three layers: each is probed in turn, in the same memory."""
-    usual, many = (_probe(folder, "linear-d8", n, "--layers", "0-2") for n in (10_000, 100_000))
-    work = "Linear probes of 3 layers of `linear-d8`, on 100,000 prompts"
+    """Each layer is probed in turn, in the same memory, so the first two show the peak."""
+    usual, many = (_probe(folder, "linear-d8", n, "--layers", "0-1") for n in (10_000, 100_000))
+    work = "Linear probes of 2 layers of `linear-d8`, on 100,000 prompts"
     yield timed(work, many.seconds, usual.seconds, "on 10,000", "4 GB", many.memory)
 
 
 def gargs_size(folder: Path) -> Rows:
-    """All 13 layers, with random weights. Its twins score as it does, so each layer needs one."""
+    """All 13 layers, with random weights. It holds nothing, so one twin settles every verdict."""
     sizes = {"n_layers": 12, "d_model": 256, "n_heads": 8, "mlp_ratio": 4}
     arch = Architecture(n_points=41, layout="garg", **sizes)
     save_checkpoint(Transformer(arch, Linear(n_dims=20), "large"), folder / "large")
@@ -39,4 +39,4 @@ def gargs_size(folder: Path) -> Rows:
             free.append(disk_usage(gettempdir()).free)
     ran, work = run.result(), "Linear probes of all 13 layers of 12 × 256, d = 20, 10,000 prompts"
     note = f"{ran.memory} {(free[0] - min(free)) / 1e9:.1f} GB of disk."
-    yield timed(work, ran.seconds, baseline, "a pass", "4 GB", note)
+    yield timed(work, ran.seconds, baseline, "a pass", "30 passes, 4 GB", note)

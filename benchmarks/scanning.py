@@ -15,12 +15,13 @@ from icl_lens.probes.symmetry.scanning import Scan
 from icl_lens.tasks.functions.linear import Linear
 from icl_lens.tasks.target import KINDS
 
-LAYERS = list(range(13))
+LAYERS = list(range(3))
+"""Layers are scanned one at a time, so more of them would take no more memory."""
 
 
 def scan_memory(folder: Path) -> Rows:
     scan, forward = (process(sys.executable, __file__, work) for work in ("scan", "forward"))
-    work = "The symmetry scan of all 13 layers of 12 × 256, and of one twin"
+    work = "The symmetry scan of 3 layers of 12 × 256, and of one twin"
     yield timed(work, scan.seconds, forward.seconds, "its forward passes", "4 GB", scan.memory)
 
 
