@@ -1,21 +1,18 @@
 """The twins' floor from a few depths: where it measures, what it carries, and how often it errs."""
 
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
 
 import icl_lens
+from icl_lens.models.wired.fresh import fresh
 from icl_lens.probes.floors import twins
 from icl_lens.probes.floors.depths import PLACE, ByDepth, Floors
 
 QUESTION, LAYERS = ("pooled", "xty", "linear", 4), range(13)
-
-
-@pytest.fixture(autouse=True)
-def made_up_twins(monkeypatch, request):
-    if "small" not in request.fixturenames:
-        monkeypatch.setattr(twins, "spread_by_layer", lambda twin, *_: [twin.number])
 
 
 def judged(ours, of_twins):
@@ -30,7 +27,8 @@ def judged(ours, of_twins):
 
     plan, source = ByDepth(scores, 1), SimpleNamespace(twins=made_up.copy)
     rounds = plan.survey, plan.refine
-    table = twins.score_twins(source, None, LAYERS, measure, rounds, [*PLACE, "r2"]).table
+    with patch.object(twins, "spread_by_layer", lambda twin, *_: [twin.number]):
+        table = twins.score_twins(source, None, LAYERS, measure, rounds, [*PLACE, "r2"]).table
     fitted = {}
     for layer, r2 in zip(table["layer"], table["r2"], strict=True):
         fitted.setdefault((*QUESTION, layer), []).append(r2)
@@ -114,3 +112,12 @@ def test_every_layer_keeps_its_rows_and_says_which_were_carried(small):
         assert rows["carried_from"][carried].isna().all()
     assert (floors["n_twins"] == 0).tolist() == rows["carried_from"].notna().tolist()
     assert (floors["ceiling"] >= rows["r2"] - 1e-9).all() and "carried over" in result.methods
+
+
+def test_a_net_with_small_weights_gets_twins_with_small_weights():
+    net, _ = fresh(5022, with_factory=False)  # drawn from N(0, 0.02²), and never trained
+    twin = net.untrained(0).net
+    assert float(twin.embed.weight.std()) == pytest.approx(float(net.net.embed.weight.std()))
+    assert not torch.equal(twin.embed.weight, net.net.embed.weight)
+    options = {"targets": "xty", "heads": "linear", "k": 4, "n_prompts": 500, "seed": 5022}
+    assert not icl_lens.probe(net, **options).tables["probe_verdicts"]["found"].any()

@@ -1,6 +1,7 @@
 """An untrained copy of a user's net, initialised as far as possible as the net itself was."""
 
 import inspect
+import math
 from collections.abc import Callable
 
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 from icl_lens.models.adapters.shells import core, duplicate
 
 SMALL = 0.02
+SMALLER = 0.5
+"""Training seldom shrinks a matrix to this share of its first size, so it must have begun small."""
 INITIALISERS = ("reset_parameters", "_reset_parameters", "_init_weights")
 """The methods that draw a module's weights: two of torch's, and the one that minGPT uses."""
 
@@ -20,6 +23,9 @@ def reinitialised(net: nn.Module, small: bool = False) -> nn.Module:
     A parameter that has none is drawn with the mean and spread of its present values, so a gain
     stays near 1 and a matrix keeps its scale; with `small`, a matrix is N(0, 0.02²) instead. So
     is a lone number, such as a step size, unless it is a norm's gain.
+
+    A matrix that is far smaller in the net than its initialiser makes it keeps the net's scale,
+    since a net with small weights can show a probe more than one with the usual weights does.
     """
     twin = duplicate(net).cpu()
     for module in twin.modules():
@@ -34,6 +40,10 @@ def reinitialised(net: nn.Module, small: bool = False) -> nn.Module:
                 spread, mean = SMALL, 0
             parameter.normal_(mean, spread)
     twin.apply(_initialise)  # children first, so that a parent has the last word
+    for drawn, own in zip(twin.parameters(), net.parameters(), strict=False):
+        if drawn.ndim > 1 and drawn.numel() > 1 and drawn.is_floating_point():
+            share = float(own.double().std()) / (float(drawn.double().std()) or math.inf)
+            drawn *= share if 0 < share < SMALLER else 1
     return twin
 
 
