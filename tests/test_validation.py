@@ -48,7 +48,6 @@ def test_a_planted_solver_runs_what_was_drawn(seed):
 
 def test_a_quick_run_marks_every_claim_and_counts_them(cli, monkeypatch):
     monkeypatch.setattr(wired, "N_PROMPTS", 800)
-    monkeypatch.setattr(coverage, "N_REPEATS", 30)
     ran = cli("validate", "--quick")
     result = icl_lens.load_result("out/validate")
     table, rates = result.table, result.tables["error_rates"]

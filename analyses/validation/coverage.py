@@ -24,7 +24,7 @@ from icl_lens.stats.scores import Scorer
 from icl_lens.storage.journal import Row
 from icl_lens.tasks.references.named import algorithm
 
-N_REPEATS, N_FOR_TRUTH = 120, 20_000
+N_REPEATS, N_FOR_TRUTH = 42, 20_000
 Statistic = Callable[[Tensor], Row]
 """Returns `value`, `low` and `high` for the prompts with these numbers."""
 
@@ -95,4 +95,4 @@ MEASURES = {
 """Each statistic, and the numbers of prompts that the analyses give it, from the fewest up."""
 _RATES = [Rate("95% intervals that cover", target=0.93)]
 _RATES += [Rate(f"those for {kind}", [kind], target=0.93) for kind in MEASURES]
-SUITE = Suite("intervals", intervals, 16, _RATES, table="coverage")
+SUITE = Suite("intervals", intervals, 48, _RATES, table="coverage")
