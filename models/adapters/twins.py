@@ -43,7 +43,7 @@ def reinitialised(net: nn.Module, small: bool = False) -> nn.Module:
     for drawn, own in zip(twin.parameters(), net.parameters(), strict=False):
         if drawn.ndim > 1 and drawn.numel() > 1 and drawn.is_floating_point():
             share = float(own.double().std()) / (float(drawn.double().std()) or math.inf)
-            drawn *= share if 0 < share < SMALLER else 1
+            drawn.mul_(share if 0 < share < SMALLER else 1)
     return twin
 
 
