@@ -41,7 +41,8 @@ def reinitialised(net: nn.Module, small: bool = False) -> nn.Module:
             parameter.normal_(mean, spread)
     twin.apply(_initialise)  # children first, so that a parent has the last word
     for drawn, own in zip(twin.parameters(), net.parameters(), strict=False):
-        if drawn.ndim > 1 and drawn.numel() > 1 and drawn.is_floating_point():
+        # A matrix with exact zeros was built or pruned, so its size says nothing of its start.
+        if drawn.ndim > 1 and drawn.numel() > 1 and drawn.is_floating_point() and own.all():
             share = float(own.double().std()) / (float(drawn.double().std()) or math.inf)
             drawn.mul_(share if 0 < share < SMALLER else 1)
     return twin
