@@ -10,6 +10,7 @@ from icl_lens.analyses.steps.growth import GROWTH, RULE, shapes_of_growth
 from icl_lens.probes.fit.splits import Split
 from icl_lens.probes.sources.kept import KeptTokens
 from icl_lens.probes.sources.source import Live
+from icl_lens.seeds import seeded
 from icl_lens.storage.journal import Journal
 from icl_lens.storage.tables import Tables, assemble
 from icl_lens.tasks.references.iterates import stable_step_size
@@ -22,8 +23,8 @@ def run(lab: Lab) -> Tables:
     split = Split.around(N_PROMPTS)
     lab.settings.append({"align": MODEL, "k": KS, "prompts": vars(split)})
     model = lab.model(MODEL)
-    source = Live(model, lab.seed)
-    tokens = KeptTokens(source, source.split_prompts(split, KS[-1]), split, [KS])
+    prompts = model.task.sample(split.total, KS[-1] + 1, seeded(lab.seed, "sites"))
+    tokens = KeptTokens(Live(model, lab.seed), prompts.to(model.device), split, [KS])
     fitted = SiteFitter(tokens).fit(Journal())
     steps = align(model, fitted, KS, stable_step_size(model.n_points - 1, model.n_dims), lab.seed)
     found = assemble(MODEL, [*fitted.pieces, steps], [LENS, *Steps.tables])
