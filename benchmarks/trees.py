@@ -1,6 +1,6 @@
 """The tied transformer on trees: training beside the decoder, and answering beside XGBoost.
 
-Times are CPU seconds, summed over threads.
+Training is timed in CPU seconds, summed over threads.
 """
 
 import time
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from timing import Row, Rows, timed
+from timing import Row, Rows, seconds, timed
 from torch import Tensor
 
 import icl_lens
@@ -63,9 +63,9 @@ def tree_answers(folder: Path) -> Rows:
     prompts = TASK.sample(N_PROMPTS, K + N_QUERIES, seeded(0, "answers"))
 
     def clocked(answer: Callable[..., Tensor], n_queries: int) -> float:
-        start = time.process_time()
-        answer(prompts.x[:, :K], prompts.y[:, :K], prompts.x[:, K : K + n_queries])
-        return time.process_time() - start
+        """XGBoost runs in other processes, which this one's CPU time would leave out."""
+        queries = prompts.x[:, K : K + n_queries]
+        return seconds(lambda: answer(prompts.x[:, :K], prompts.y[:, :K], queries))
 
     model, xgboost = icl_lens.load("tree-d20-tied"), algorithm("xgboost:tuned", TASK, K + 1)
     for n in (1, N_QUERIES):
