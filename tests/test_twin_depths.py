@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import icl_lens
+from icl_lens.analyses.validation.blind import TARGETS
 from icl_lens.models.wired.fresh import fresh
 from icl_lens.probes.floors import twins
 from icl_lens.probes.floors.depths import PLACE, ByDepth, Floors
@@ -119,5 +120,5 @@ def test_a_net_with_small_weights_gets_twins_with_small_weights():
     twin = net.untrained(0).net
     assert float(twin.embed.weight.std()) == pytest.approx(float(net.net.embed.weight.std()))
     assert not torch.equal(twin.embed.weight, net.net.embed.weight)
-    options = {"targets": "xty", "heads": "linear", "k": 4, "n_prompts": 500, "seed": 5022}
+    options = {"targets": TARGETS, "heads": "linear", "k": 4, "n_prompts": 500, "seed": 5022}
     assert not icl_lens.probe(net, **options).tables["probe_verdicts"]["found"].any()
