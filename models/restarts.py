@@ -31,6 +31,13 @@ class Pass:
     """The prediction for the last point."""
     key_values: Sequence[tuple[Tensor, Tensor]] = ()
 
+    def __getitem__(self, rows: Tensor) -> "Pass":
+        resid, cached = (
+            [r[rows] for r in self.resid],
+            [(k[rows], v[rows]) for k, v in self.key_values],
+        )
+        return Pass(self.x[rows], self.y[rows], resid, self.answer[rows], cached)
+
 
 class Restarts:
     """Reads and patches layers by running whole passes. A subclass gives the same, but faster."""

@@ -8,28 +8,38 @@ from icl_lens.analyses.decisions import Decision
 from icl_lens.analyses.programs import tables as specs
 from icl_lens.analyses.programs.rules.builtin import built_in
 from icl_lens.analyses.programs.rules.family import Family
-from icl_lens.analyses.programs.tests.acceptance import TESTS
+from icl_lens.analyses.programs.tests.heads import HEAD_MATCH
 from icl_lens.stats.significance import clears, standard_error, threshold
 from icl_lens.storage.journal import Piece
 from icl_lens.storage.tables import Tables
 
-HEAD_MATCH = 0.7
-"""The correlation at which a head's scores count as aᵢⱼ: half of their variance."""
-ORDER_MATCH = 0.3
+MOVES_ALIKE = 0.3
+"""The correlation at which the model moves as the program does, when order or a head is changed."""
+NEAR = 0.1
+"""The most of the answers' mean square that a program may leave, and still be said to come near."""
+EXPLAINED = ("identified", "consistent")
 _APART = "the 95% intervals do not overlap"
 PROGRAM = Decision("program")
 STEP_OF_LAYER = Decision("step that a layer takes")
 TEST_PASSED = Decision("test of the program")
-AGAINST_OLS = Decision("program's answers")
-AGAINST_OLS_SHIFTED = Decision("program's answers under a shift, against OLS's")
+VERDICT_OF_LAYER = Decision("verdict of a layer")
+A_RULE_APPLIES = Decision("a rule applies")
+AGAINST_REFERENCE = Decision("program's answers")
+_AGAINST_SHIFTED = Decision("program's answers under a shift, against {}'s")
 MOVES_WITH_ORDER = Decision("moves with the order")
 HEAD_DOES_STEP = Decision("layer whose step a head does")
+HEAD_IS_NEEDED = Decision("ablation confirms the head")
 DAMPING_RISES = Decision("damping rises with the noise")
 
 
 def rates_of_chosen(tables: Tables) -> Mapping[str, str]:
     """Returns the chosen program's `rates`. A user's family has the default ones."""
-    return (built_in(specs.chosen_program(tables)) or Family).rates
+    parts = specs.PROGRAMS.of_chosen(tables)["parts"].dropna()
+    return (built_in(parts.iloc[0]) if len(parts) else Family).rates
+
+
+def against_when_shifted(reference: str) -> Decision:
+    return _AGAINST_SHIFTED.about("OLS" if reference == "ols" else reference)
 
 
 def conclusions(tables: Tables) -> Iterator[Piece]:
@@ -44,32 +54,48 @@ def conclusions(tables: Tables) -> Iterator[Piece]:
     steps = {str(layer): str(step) for step, layer in enumerate(layers, start=1)}
     yield STEP_OF_LAYER.record(steps, f"a rate of {chosen} is not 0, if it has any")
 
-    own = specs.ACCEPTANCE.of_chosen(tables).set_index("test")["passed"]
-    marks = {test: "passed" if own.get(test, False) else "failed" for test in TESTS}
+    own = specs.ACCEPTANCE.of_chosen(tables).set_index("test")
+    marks = {test: "passed" if passed else "failed" for test, passed in own["passed"].items()}
     yield TEST_PASSED.record(marks, f"the thresholds in acceptance.csv, for {chosen}")
 
-    answers = specs.ANSWERS.of(tables).set_index("program")
-    nearer = _compared(answers.loc[chosen], answers.loc["ols"])
-    yield AGAINST_OLS.record({"ols": nearer}, _APART)
+    by_layer = {
+        str(row.layer): f"{row.verdict}, {row.rule}" if row.verdict in EXPLAINED else row.verdict
+        for row in specs.LAYERS.or_empty(tables).itertuples()
+    }
+    yield VERDICT_OF_LAYER.record(by_layer, "the five tests at that layer, against every rival")
+    is_explained = specs.LAYERS.or_empty(tables)["verdict"].isin(EXPLAINED).any()
+    applies = "yes" if is_explained or own["value"]["answers"] <= NEAR else "no"
+    rule = f"a layer passes its tests, or a program leaves at most {NEAR} of the answers"
+    yield A_RULE_APPLIES.record({"model": applies}, rule)
+
+    answers, references = specs.ANSWERS.of(tables).set_index("program"), specs.references(tables)
+    nearer = {n: _compared(answers.loc[chosen], answers.loc[n]) for n in references["program"]}
+    yield AGAINST_REFERENCE.record(nearer, _APART)
     if specs.SHIFTS.name in tables:
-        shifts = specs.SHIFTS.of(tables).set_index(["shift", "program"])
+        shifts, best = specs.SHIFTS.of(tables).set_index(["shift", "program"]), next(iter(nearer))
         by_shift = {
-            name: _compared(shifts.loc[name, chosen], shifts.loc[name, "ols"])
+            name: _compared(shifts.loc[name, chosen], shifts.loc[name, best])
             for name in shifts.index.unique("shift")
         }
-        yield AGAINST_OLS_SHIFTED.record(by_shift, _APART)
+        yield against_when_shifted(best).record(by_shift, _APART)
 
     order = specs.ORDER.of_chosen(tables)
-    alike = order[_surely_above(order, ORDER_MATCH)]
-    rule = f"a correlation surely above {ORDER_MATCH}"
+    alike = order[_surely_above(order, MOVES_ALIKE)]
+    rule = f"a correlation surely above {MOVES_ALIKE}"
     yield MOVES_WITH_ORDER.record(dict.fromkeys(alike["layer"].astype(str), "alike"), rule)
 
     if specs.HEADS.name in tables:
         heads = specs.HEADS.of(tables)
         matched = heads[_surely_above(heads, HEAD_MATCH, either_sign=True)]
         does = dict(zip(matched["site"], matched["layer"].astype(str), strict=True))
-        rule = f"its scores' correlation with aᵢⱼ is surely beyond ±{HEAD_MATCH}"
+        rule = f"its scores' correlation with the program's is surely beyond ±{HEAD_MATCH}"
         yield HEAD_DOES_STEP.record(does, rule)
+        tested = matched.dropna(subset="ablated").drop_duplicates("site")
+        errors = standard_error(tested, "ablated_")
+        alike = clears(tested["ablated"] - MOVES_ALIKE, errors, 0, threshold(len(tested)))
+        confirmed = dict(zip(tested["site"], alike.map({True: "yes", False: "no"}), strict=True))
+        rule = f"without it, the lenses move as the program does, by surely over {MOVES_ALIKE}"
+        yield HEAD_IS_NEEDED.record(confirmed, rule)
 
     if specs.NOISE.name in tables and len(noise := specs.NOISE.of(tables)) > 1:
         rises = "yes" if noise["low"].iloc[-1] > noise["high"].iloc[0] else "no"

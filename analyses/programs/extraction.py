@@ -1,16 +1,18 @@
 """The analysis: which program does the model run? It checks its options and states conclusions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from icl_lens.analyses.analysis import Analysis, Study
 from icl_lens.analyses.behaviour.competence import is_competent
+from icl_lens.analyses.behaviour.references import as_reference, named_apart, other_model
 from icl_lens.analyses.programs import tables as specs
 from icl_lens.analyses.programs.conclusions import conclusions
 from icl_lens.analyses.programs.procedure import SearchAndTests
 from icl_lens.analyses.programs.rules.builtin import BUILT_IN
 from icl_lens.analyses.programs.rules.own import UserFamily
 from icl_lens.analyses.programs.search.runner import ModelRunner
+from icl_lens.analyses.programs.tests.inside import unwritable_layer
 from icl_lens.errors import InputError, in_range
 from icl_lens.memory import GB, require
 from icl_lens.models.interface import Model
@@ -18,17 +20,21 @@ from icl_lens.probes.budget import DEFAULT_LIMIT_GB, LIBRARIES
 from icl_lens.probes.floors.twins import N_FOR_SPREAD, score_twins
 from icl_lens.probes.sources.source import DEFAULT_PROMPTS, ActivationSource
 from icl_lens.storage.journal import Journal, Piece, Row
+from icl_lens.tasks.references.algorithm import Algorithm
+from icl_lens.tasks.references.named import algorithm
 from icl_lens.user_code import Named, is_user_code, user_function
 
 FEWEST_PROMPTS, PROMPTS_PER_WIDTH = 1000, 10
 MOST_TWINS = 3
-RESERVED = ("ols", "asymmetry")
+MOST_KS = 40
+"""By default, longer prompts are compared at so many evenly spaced values of k."""
+RESERVED = ("ols", "asymmetry", "none")
 
 
 class Extraction(Analysis):
     tables = specs.ALL
     commands = ("extract", "report")
-    takes = ("k", "families", "n_prompts", "max_memory")
+    takes = ("k", "families", "to", "n_prompts", "max_memory")
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
@@ -36,20 +42,40 @@ class Extraction(Analysis):
             return
         model, options = study.source.model, self.options
         last = model.task.scoring.longest_context(model.n_points)
-        every = range(min(model.fewest_examples, last), last + 1)
+        every = range(last, min(model.fewest_examples, last) - 1, last // -MOST_KS)
         ks = model.checked_ks(every if options.k is None else options.k, last)
         self.runner = ModelRunner(model, ks, options.seed)
         if not self.runner.is_causal or model.task.scoring.has_own_query:
             self.runner = replace(self.runner, ks=ks[-1:])
         wanted = DEFAULT_PROMPTS if options.n_prompts is None else options.n_prompts
         [self.n_prompts] = in_range("n_prompts", [wanted], 1, 10**9)
-        self.own = [_own(family) for family in options.families or ()]
-        names = [*RESERVED, *(family.name for family in (*BUILT_IN, *self.own))]
+        names = [*RESERVED, *(family.name for family in BUILT_IN)]
+        self.own = [_own(family, names) for family in options.families or ()]
+        names += [family.name for family in self.own]
+        self.references = self._references(names)
         for family in self.own:
             if names.count(family.name) > 1:
                 raise InputError(f"There is already a program named '{family.name}'.")
             if not self._lack_of_memory():
                 family.check(self.runner.masked(self.runner.prompts("check", 200)), model.n_layers)
+
+    def _references(self, taken: Sequence[str]) -> list[Algorithm]:
+        """Returns OLS and the others to set the program beside. One that is called like a program
+        is marked as a reference."""
+        model, task, k = self.runner.model, self.runner.model.task, self.runner.ks[-1]
+        usual = [task.best_reference] * (not task.is_costly) + ["knn:3"] * (not task.is_linear)
+        limit, found = self.options.max_memory or DEFAULT_LIMIT_GB, []
+        for name in dict.fromkeys(
+            ["ols", *(usual if self.options.to is None else self.options.to)]
+        ):
+            other = other_model(name, model, k, limit)
+            one = as_reference(other) if other else algorithm(name, task, model.n_points)
+            is_taken = one.name in taken and one.name != "ols"
+            found.append(replace(one, name=f"{one.name} (reference)") if is_taken else one)
+        trial = self.runner.prompts("trial", 4)
+        for one in found if self.options.to else ():  # one that does not suit the task is refused
+            one.answer(trial.x[:, :k], trial.y[:, :k], trial.x[:, k:])
+        return list(named_apart(found))
 
     def applies(self) -> bool:
         """Where there is an obstacle, `extract` raises an error and `report` only leaves a note."""
@@ -61,7 +87,8 @@ class Extraction(Analysis):
             return False
         families = {family.name: family.function.digest for family in self.own}
         ks = list(self.runner.ks)
-        self.settings = {"k": ks, "n_prompts": self.n_prompts, "families": families}
+        to = {one.name: one.code_digest for one in self.references}
+        self.settings = {"k": ks, "n_prompts": self.n_prompts, "families": families, "to": to}
         self.study.settings["extraction"] = self.settings
         return True
 
@@ -69,8 +96,8 @@ class Extraction(Analysis):
         if not self.study.source.has_model:
             return "it needs a live model, and a recording holds only activations."
         model = self.runner.model
-        if not (self.own or model.task.suits_solvers):
-            return f"the built-in families do not solve a {model.task.kind} task."
+        if model.task.is_costly and self.study.command != "extract":
+            return f"it is slow on a {model.task.kind} task, so only the command `extract` runs it."
         if self.n_prompts < (fewest := max(FEWEST_PROMPTS, PROMPTS_PER_WIDTH * model.d_model)):
             return (
                 f"{self.n_prompts} prompts are too few for a stream of width {model.d_model}. "
@@ -80,6 +107,12 @@ class Extraction(Analysis):
             return lack
         if not is_competent(model, self.options):
             return f"{model.name} does not do its task: it is not shown to beat a constant answer."
+        if (layer := unwritable_layer(self.runner)) is not None:
+            return (
+                f"the stream of {model.name} cannot be written to at layer {layer}: its answers "
+                "stay the same when another prompt's stream is put there. Name layers whose "
+                "outputs the rest of the net reads."
+            )
         return None
 
     def _lack_of_memory(self) -> str | None:
@@ -92,7 +125,7 @@ class Extraction(Analysis):
         return None
 
     def n_points_run(self) -> float:
-        return (3 + 0.1 * self.runner.model.n_layers) * self.n_prompts * self.runner.n_points
+        return SearchAndTests(self.runner, self.n_prompts).n_passes() * self.runner.n_points
 
     def run(self, journal: Journal) -> Iterator[Piece]:
         piece = journal.about(self.settings).once("programs", self._extract)
@@ -115,15 +148,16 @@ class Extraction(Analysis):
             return []
 
         score_twins(source, self.runner.prompts("twins", N_FOR_SPREAD), [source.n_layers], keep)
-        return Piece(SearchAndTests(self.runner, self.n_prompts, self.own, floors).run())
+        work = SearchAndTests(self.runner, self.n_prompts, self.own, floors, self.references)
+        return Piece(dict(work.run()))
 
     decide = staticmethod(conclusions)
 
 
-def _own(family: Named) -> UserFamily:
+def _own(family: Named, ours: Sequence[str]) -> UserFamily:
     if not is_user_code(family):
         raise InputError(
             f"A family must be a function or FILE.py:NAME, got '{family}'. "
             "The built-in families always compete."
         )
-    return UserFamily(user_function(family))
+    return UserFamily(user_function(family), ours)

@@ -17,7 +17,7 @@ from icl_lens.errors import InputError
 from icl_lens.models.inputs import TRIAL_POINTS
 from icl_lens.storage.journal import Row
 
-MOST_TABLE_LINES, N_FOR_OTHER_KS = 8, 500
+MOST_LINES, N_FOR_OTHER_KS = 59, 500
 
 _CAUSAL = """    rows = np.arange(KS[-1] + 1).clip(max=x.shape[1] - 1)  # the length at fitting
     sees = np.tri(len(rows), k=-1)  # point i sees the examples before it
@@ -29,24 +29,19 @@ _ONE_CONTEXT = """    for k in ks:  # every row sees all k examples, and none se
 """
 _MODULE = '''"""{title}
 
-{formula}
-
-{evidence}
+{formula}{evidence}
 """
 
 import numpy as np
 
-STEPS = {{  # layer: ({names})
-{table}
-}}{shared}
+{tables}{shared}
 KS = {ks}  # the numbers of examples at which it was shown to match the model
 
 
 def run(x, y, sees, layer):
     answer, d = np.zeros_like(y), x.shape[2]
 {before}
-    for {names}{comma} in (step for at, step in STEPS.items() if at <= layer):
-{body}
+{loops}
     return answer
 
 
@@ -65,7 +60,7 @@ def predict(x, y, layer=None):
 def text_row(chosen: Score, passed: Sequence[Outcome] | None, test: LensReadings) -> Row:
     """Returns a program's formula, and its module if it `passed` the tests and numpy can run it."""
     program, runner = chosen.program, test.runner
-    formula = "\n".join(program.family.formula(list(program.table[0])))
+    formula = "\n".join(_formula(program))
     row = {"program": program.name, "formula": formula, "code": None}
     if passed is None:
         return row
@@ -77,16 +72,14 @@ def text_row(chosen: Score, passed: Sequence[Outcome] | None, test: LensReadings
         f"On {len(test)} held-out prompts, {fitted}, its SPD to "
         f"the model is {float(chosen.spd.value):.2g}. It leaves {first:.2g} of the lens "
         f"unexplained at layer {program.layers[0]}, and {last:.2g} at layer {program.layers[-1]}. "
-        f"Its state is decoded {value['state']:.2f} of R² above its floors, in the mean over "
-        f"layers. Stitched in, it moves the answers by {value['stitching']:.2g} of their mean "
-        "square at most."
+        f"Stitched in, it recovers {value['stitching']:.2f} of what a layer holds, in the mean."
     )
     about = runner.model.name, evidence, runner.is_causal, matching_ks(program, test)
-    if not isinstance(program.family, UserFamily):
+    if not isinstance(program.families[0], UserFamily):
         return row | {"code": listing(program, *about)}
     with suppress(Exception):  # whatever the user's function does that numpy cannot
         source = listing(program, *about)
-        row["code"] = source if reproduces(source, program, test[:100]) else None
+        row["code"] = source if reproduces(source, program, test.plain(slice(100))) else None
     return row
 
 
@@ -96,7 +89,7 @@ def matching_ks(program: Program, test: LensReadings) -> list[int]:
     Constants that suit one context need not suit another: a model may divide by k. So each other
     k must pass the test of the answers by itself, even at the top of its interval.
     """
-    runner, ks = test.runner, list(test.runner.ks)
+    runner, ks = replace(test.runner, n_queries=1), list(test.runner.ks)
     prompts = runner.prompts("other k", N_FOR_OTHER_KS)
     tried = {0, *range(runner.model.fewest_examples, min(ks[-1], TRIAL_POINTS))}
     for k in sorted(tried - set(ks)):
@@ -107,39 +100,65 @@ def matching_ks(program: Program, test: LensReadings) -> list[int]:
             continue
         miss = program.answers(there.masked(asked))[-1][:, [k]] - answers
         # Without examples the answers are near 0, so they give no scale.
-        whole = answers if k else test.answers[:N_FOR_OTHER_KS]
+        whole = answers if k else test.answers[: len(miss)]
         if share(miss, whole).columns("value")[0]["high"] <= ANSWERS:
             ks.append(k)
     return sorted(ks)
 
 
+def _formula(program: Program) -> list[str]:
+    lines = []
+    for family, steps in program.spans:
+        lines += [f"From layer {program.layers[steps[0]]}:"] * (len(program.spans) > 1)
+        lines += family.formula(list(program.table[steps[0]]))
+    return lines
+
+
 def listing(
     program: Program, model_name: str, evidence: str, causal: bool, ks: Sequence[int]
 ) -> str:
-    every, shared = list(program.table[0]), program.shared
-    names = [name for name in every if name not in shared]
-    before, body = program.family.code(every)
-    values = ", ".join(f"{program.table[0][name]:.5g}" for name in shared)
-    comma = "," if len(names) == 1 else ""
-    rows = [
-        f"{layer}: ({', '.join(f'{constants[name]:.5g}' for name in names)}{comma}),"
-        for layer, constants in zip(program.layers, program.table, strict=True)
-    ]
-    abreast = -(-len(rows) // MOST_TABLE_LINES)
-    return _MODULE.format(
-        title=_plain(f"{program.name}: the program that icl-lens accepted for {model_name}."),
-        formula=_indented(program.family.formula(every), 4),
-        evidence=textwrap.fill(_plain(evidence), 100),
-        names=", ".join(names),
-        comma=comma,
-        shared=f"\n{', '.join(shared)} = {values}" if shared else "",
-        table=_indented([" ".join(rows[i : i + abreast]) for i in range(0, len(rows), abreast)], 4),
-        before=_indented(before, 4),
-        body=_indented(body, 8),
-        ks=f"range({ks[0]}, {ks[-1] + 1})" if ks[-1] - ks[0] + 1 == len(ks) > 2 else list(ks),
-        last=program.layers[-1],
-        ask=_CAUSAL if causal else _ONE_CONTEXT,
-    )
+    """Returns the module. To keep it short, its tables are packed, and then its formula goes."""
+    every = {name: value for constants in program.table for name, value in constants.items()}
+    shared = ", ".join(program.shared), ", ".join(f"{every[n]:.5g}" for n in program.shared)
+    formula = _indented(_formula(program), 4) + "\n\n"
+    for words, n_lines in ((formula, 8), (formula, 4), ("", 4), ("", 1)):
+        tables, before, loops = _by_rule(program, n_lines)
+        source = _MODULE.format(
+            title=_plain(f"{program.name}: the program that icl-lens accepted for {model_name}."),
+            formula=words,
+            evidence=textwrap.fill(_plain(evidence), 100),
+            tables="\n".join(tables),
+            shared="\n{} = {}".format(*shared) if program.shared else "",
+            before=_indented(list(dict.fromkeys(before)) if len(tables) > 1 else before, 4),
+            loops=_indented(loops, 4),
+            ks=f"range({ks[0]}, {ks[-1] + 1})" if ks[-1] - ks[0] + 1 == len(ks) > 2 else list(ks),
+            last=program.layers[-1],
+            ask=_CAUSAL if causal else _ONE_CONTEXT,
+        )
+        if source.count("\n") <= MOST_LINES:
+            break
+    return source
+
+
+def _by_rule(program: Program, n_lines: int) -> tuple[list[str], list[str], list[str]]:
+    """Returns each rule's table of constants in `n_lines` lines, then the lines of code before the
+    loops, and those of the loops."""
+    tables, before, loops = [], [], []
+    for title, (family, steps) in zip(("STEPS", "LATER_STEPS"), program.spans, strict=False):
+        names = [name for name in program.table[steps[0]] if name not in family.shared]
+        comma = "," if len(names) == 1 else ""
+        values = (", ".join(f"{program.table[step][n]:.5g}" for n in names) for step in steps)
+        rows = [
+            f"{program.layers[i]}: ({one}{comma})," for i, one in zip(steps, values, strict=True)
+        ]
+        abreast = -(-len(rows) // n_lines)
+        packed = [" ".join(rows[i : i + abreast]) for i in range(0, len(rows), abreast)]
+        tables.append(f"{title} = {{  # layer: ({', '.join(names)})\n{_indented(packed, 4)}\n}}")
+        first, body = family.code(list(program.table[steps[0]]))
+        each = f"(step for at, step in {title}.items() if at <= layer)"
+        before += first
+        loops += [f"for {', '.join(names)}{comma} in {each}:", _indented(body, 4)]
+    return tables, before, loops
 
 
 def reproduces(source: str, program: Program, readings: LensReadings) -> bool:

@@ -1,33 +1,39 @@
 """One extraction from start to finish: search, test, try to break, and write the program."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
-from icl_lens.analyses.programs import tables
+from icl_lens.analyses.programs import rows as write
 from icl_lens.analyses.programs.listing import text_row
 from icl_lens.analyses.programs.rules.builtin import BUILT_IN
-from icl_lens.analyses.programs.rules.family import Family, Program
-from icl_lens.analyses.programs.rules.solvers import LeastSquares
-from icl_lens.analyses.programs.search.fitting import centred
-from icl_lens.analyses.programs.search.lenses import AnswerLenses, LensReadings
-from icl_lens.analyses.programs.search.rounds import most_prompts, search
+from icl_lens.analyses.programs.rules.family import Family
+from icl_lens.analyses.programs.search.fitting import intervals
+from icl_lens.analyses.programs.search.lenses import MOST_GRAFTS, AnswerLenses, LensReadings
+from icl_lens.analyses.programs.search.rounds import Search
 from icl_lens.analyses.programs.search.runner import ModelRunner
-from icl_lens.analyses.programs.search.scores import Score, score, share
+from icl_lens.analyses.programs.search.scores import score
 from icl_lens.analyses.programs.tests import acceptance, heads, stress
-from icl_lens.analyses.programs.tests.acceptance import Outcome, n_passed
+from icl_lens.analyses.programs.tests.acceptance import Entry
+from icl_lens.analyses.programs.tests.encoders import MOST_WAVES
+from icl_lens.analyses.programs.tests.inside import Inside, examine
+from icl_lens.analyses.programs.tests.layers import LayerJudge
 from icl_lens.analyses.programs.tests.state import StateTest
-from icl_lens.analyses.programs.tests.stitching import stitch
+from icl_lens.analyses.programs.tests.stitching import NONE
 from icl_lens.models.interface import Model
 from icl_lens.storage.journal import Row
-from icl_lens.tasks import turning
+from icl_lens.tasks.references.algorithm import Algorithm
 
 TableRows = dict[str, list[Row]]
-Outcomes = Mapping[str, list[Outcome]]
 
 MOST_EXAMINED = 4
-"""The most programs whose stitching encoders are held in memory at once."""
+"""The most programs whose encoders are held in memory at once."""
+MOST_WORK, MOST_PAIRS = 3_000_000, 10_000_000
+"""Bound the last round of the search, whose time grows as answers × layers², and the memory of any
+set of prompts, which grows as the pairs of points in them."""
+N_QUERIES = 8
+"""How many queries follow each context of an encoder, where programs are fitted and scored."""
 
 
 @dataclass(frozen=True)
@@ -39,113 +45,148 @@ class SearchAndTests:
     """How many prompts fit the lenses. Every other set of prompts is a fraction of this."""
     own: Sequence[Family] = ()
     twins: Sequence[Model] = ()
+    references: Sequence[Algorithm] = ()
 
-    def count(self, share: float, fewest: int) -> int:
-        return max(fewest, round(share * self.n_prompts))
+    @property
+    def asking(self) -> ModelRunner:
+        """The runner for the search. A data file must have rows for its queries."""
+        task, k = self.runner.model.task.scoring, self.runner.ks[-1]
+        if self.runner.is_causal or task.has_own_query:
+            return self.runner
+        n_rows = task.source_of_x.n_rows if task.source_of_x else 0
+        return replace(self.runner, n_queries=min(N_QUERIES, n_rows - k) if n_rows else N_QUERIES)
+
+    def count(self, share: float, fewest: int, if_one_k: float = 1) -> int:
+        """Returns the size of a set of prompts. `if_one_k` scales it for an encoder."""
+        wanted = max(fewest, share * self.n_prompts) * (1 if self.runner.is_causal else if_one_k)
+        return round(min(wanted, max(fewest // 2, MOST_PAIRS / self.asking.n_points**2)))
+
+    def n_to_fit(self, n_layers: int) -> int:
+        affordable = MOST_WORK // (n_layers * (n_layers + 1) * len(self.asking.asked))
+        return self.count(min(1, affordable / self.n_prompts), 500, 1 / 2)
+
+    def n_passes(self) -> float:
+        """Returns about how many prompts it takes through the whole model."""
+        n_layers, asking = self.runner.model.n_layers, self.asking
+        searched = self.n_to_fit(max(1, n_layers)) + self.count(0.26, 800, 1 / 2)
+        inside = self.count(0.02, 200, 5) * 5 * n_layers
+        return 1.8 * self.n_prompts + searched * (asking.n_queries + MOST_GRAFTS) + inside
 
     def bytes_needed(self) -> int:
         """Returns the memory for the moments of lenses and encoders, the streams kept, and each
         context's XᵀX; or, if that is more, for the aᵢⱼ of long prompts."""
-        model, n_ks = self.runner.model, len(self.runner.ks)
-        width = 12 * (model.n_dims + 2) * self.runner.n_points
+        model, n_ks, n_points = self.runner.model, len(self.runner.ks), self.asking.n_points
+        width = 4 * model.n_dims + MOST_WAVES // 4
         per_layer = 28 * n_ks * model.d_model**2 + self.n_prompts * (24 * n_ks + 30 * model.d_model)
-        per_layer += 4 * MOST_EXAMINED * width * (12 * model.n_dims + model.d_model)
-        axes = 8 * self.n_prompts * self.runner.n_points * model.n_dims**2
-        n_fit = min(self.n_prompts, most_prompts(model.n_layers or 1, n_ks))
-        pairs = 8 * max(self.count(0.2, 500), n_fit) * self.runner.n_points**2
+        per_layer += 8 * (MOST_EXAMINED + 1) * width * (width + model.d_model) * n_points
+        n_largest = max(self.count(0.2, 500), self.n_to_fit(model.n_layers or 1))
+        axes, pairs = (n_largest * n_points * n for n in (32 * model.n_dims**2, 48 * n_points))
         return max((model.n_layers + 1) * per_layer + axes, pairs)
 
     @torch.no_grad()
     def run(self, in_full: bool = True) -> TableRows:
         """Returns every table's rows. Without `in_full`, it does only what the verdicts need."""
         runner, lenses = self.runner, AnswerLenses.fit(self.runner, self.n_prompts)
-        choose = lenses.read(runner.prompts("choose", self.count(0.06, 300)))
-        layers = choose.informative_layers()
-        n_fit = min(self.n_prompts, most_prompts(len(layers), len(runner.ks)))
-        fit = lenses.read(runner.prompts("fit", n_fit))
-        n_test = self.count(0.2, 500)
-        test, for_scales = lenses.read(runner.prompts("test", n_test, n_test)), fit[:1000]
-        programs = search([*BUILT_IN, *self.own], fit, choose, layers)
-        scores = [score(program, for_scales, test) for program in programs]
+        layers = lenses.read(
+            runner.prompts("layers", self.count(0.02, 200, 5))
+        ).informative_layers()
+
+        def read(purpose: str, n_prompts: int) -> LensReadings:
+            return lenses.read(self.asking.pairs(purpose, n_prompts, purpose == "test"), layers)
+
+        fit = read("fit", self.n_to_fit(len(layers)))
+        choose, test = (
+            read("choose", self.count(0.06, 300)),
+            read("test", self.count(0.2, 500, 1 / 2)),
+        )
+        shifted = stress.shifted(runner, "choose", self.count(0.01, 100, 5)).values()
+        search = Search(
+            fit, choose, [(runner.masked(p), runner.answers(p)) for p in shifted], layers
+        )
+        for_mixes = fit.first(1000)
+        scores = [score(program, for_mixes, test) for program in search.run([*BUILT_IN, *self.own])]
         scores.sort(key=lambda each: float(each.loss.value))
-        outcomes = {s.program.name: acceptance.first_two_tests(s, scores) for s in scores}
-        examined = _worth_examining(scores, outcomes, with_rivals=in_full)
-        rows = self._examine(examined, outcomes) if examined else {}
-        verdicts = acceptance.verdicts(scores, outcomes)
-        rows["programs"] = [row for s in scores for row in _program_rows(s, scores[0], verdicts)]
-        rows["acceptance"] = [
-            {"program": s.program.name, "n_constants": s.program.n_constants, "test": o.test}
-            | {**o.value.columns("value")[0], "threshold": o.threshold, "passed": o.passed}
-            for s in scores
-            for o in outcomes[s.program.name]
-        ]
+        entries = [Entry(one, acceptance.first_two_tests(one, scores)) for one in scores]
+        by_none, stepping = self._examine(entries)
+
+        by_standing = sorted(entries, key=lambda one: one.standing)
+        of_each_name = {one.name: one for one in reversed(by_standing)}.values()
+        named = [one for one in entries if one in of_each_name]
+        verdicts = acceptance.verdicts(named)
+        chosen = next((one for one in named if verdicts[one.name] == "accepted"), by_standing[0])
+        rows = write.of_entries(named, verdicts)
+        rows["stitching"] += by_none
+        rows["program_layers"] = list(LayerJudge(chosen, entries, stepping).rows())
+        for program in (one.score.program for one in named):
+            is_polished = program in search.polished
+            bounds = intervals(program, search.last) if is_polished else ()
+            rows["program_constants"] += write.constant_rows(program, bounds)
         if not in_full:
             return rows
+        passed = chosen.outcomes if verdicts[chosen.name] == "accepted" else None
+        rows["program_text"] = [text_row(chosen.score, passed, test)]
+        return rows | self._further(lenses, fit, test, named, chosen)
 
-        accepted = next((s for s in scores if verdicts[s.program.name] == "accepted"), None)
-        chosen = accepted or max(scores, key=lambda s: n_passed(outcomes[s.program.name]))
-        ols = Program(LeastSquares(), layers[-1:], [{"damping": 0.0}])
-        rows |= _floors(lenses, test, [*scores, score(ols, for_scales, test)], layers)
-        rows["program_order"] = list(stress.order_rows(lenses, test[:1000], examined))
-        n_shifted = self.count(0.03, 200)
-        rows["program_shifts"] = list(stress.shift_rows(runner, [*examined, ols], n_shifted))
-        rows["program_heads"] = list(heads.head_rows(runner, chosen.program, self.count(0.03, 100)))
-        rows["program_noise"] = list(stress.noise_rows(chosen.program, fit, test))
-        passed = outcomes[chosen.program.name] if accepted else None
-        return rows | {"program_text": [text_row(chosen, passed, test)]}
+    def _examine(self, entries: list[Entry]) -> tuple[list[Row], Inside | None]:
+        """Runs the last three tests on the programs that are worth it. Returns the rows of `none`,
+        and the nearest program that predicts moves of the examples' edits."""
+        wanted = list(dict.fromkeys(_worth_examining(entries)))
+        states = StateTest(self.runner, self.twins, self.count(0.075, 600))
+        n_fit = self.count(0.15, max(600, 100 * self.runner.model.n_dims), 2)
+        for first in range(0, len(wanted), MOST_EXAMINED):
+            group = wanted[first : first + MOST_EXAMINED]
+            programs = [one.score.program for one in group]
+            found, none = examine(self.runner, programs, states, n_fit, self.count(0.02, 200, 5))
+            for one, inside in zip(group, found, strict=True):
+                one.inside = inside
+        insides = (one.inside for one in entries if one.inside and one.inside.edits)
+        stepping = next((one for one in insides if not one.program.keeps_w), None)
+        for one in entries:
+            one.outcomes += acceptance.last_three_tests(one.inside, stepping) if one.inside else ()
+        return list(none.rows(NONE, range(self.runner.model.n_layers + 1))), stepping
 
-    def _examine(self, programs: Sequence[Program], outcomes: Outcomes) -> TableRows:
-        """Runs the third and fourth tests, and adds their outcomes."""
-        state_test = StateTest(self.runner, self.twins, self.count(0.075, 600))
-        sizes = self.count(0.15, 100 * self.runner.model.n_dims), self.count(0.03, 200)
-        groups = (programs[i : i + MOST_EXAMINED] for i in range(0, len(programs), MOST_EXAMINED))
-        stitched = [each for group in groups for each in stitch(self.runner, group, *sizes)]
-        rows: TableRows = {"program_states": [], "stitching": []}
-        for program, stitches in zip(programs, stitched, strict=True):
-            found = list(state_test(program))
-            outcomes[program.name] += [acceptance.state_is_there(found)] if found else []
-            outcomes[program.name].append(acceptance.stands_in(stitches))
-            for one in found:
-                where = {"program": program.name, "part": one.part, "token": one.role}
-                columns = (one.layers, one.r2.columns("r2"), one.untrained.value.tolist())
-                rows["program_states"] += [
-                    {**where, "layer": layer, **r2, "untrained": floor}
-                    for layer, r2, floor in zip(*columns, strict=True)
-                ]
-            rows["stitching"] += [one.row for one in stitches]
-        return rows
-
-
-def _worth_examining(scores: list[Score], outcomes: Outcomes, with_rivals: bool) -> list[Program]:
-    """Returns the programs that pass the first two tests. `with_rivals` adds the nearest two, and
-    the nearest for each main vector, such as u or w."""
-    programs = [each.program for each in scores]
-    wanted = [p for p in programs if all(outcome.passed for outcome in outcomes[p.name])]
-    if with_rivals:
-        wanted += [*programs[:2], *{p.family.registers[0]: p for p in reversed(programs)}.values()]
-    return [program for program in programs if program in wanted]
-
-
-def _program_rows(own: Score, best: Score, verdicts: Mapping[str, str]) -> Iterator[Row]:
-    program, distances = own.program, own.lenses.columns("distance")
-    gaps = (own.lenses - best.lenses).columns("gap", "gap_")
-    for step, (layer, constants) in enumerate(zip(program.layers, program.table, strict=True)):
-        row = {"program": program.name, "layer": layer, "verdict": verdicts[program.name]}
-        yield row | tables.constant_columns(constants) | distances[step] | gaps[step]
+    def _further(
+        self,
+        lenses: AnswerLenses,
+        fit: LensReadings,
+        test: LensReadings,
+        entries: Sequence[Entry],
+        chosen: Entry,
+    ) -> TableRows:
+        """Returns the evidence on which no verdict rests."""
+        runner, program = self.runner, chosen.score.program
+        examined = [one.score.program for one in entries if one.inside]
+        apart = test.plain(slice(0, 2000, 2))
+        references = list(stress.reference_rows(test.first(1000), self.references))
+        nearest = min(references, key=lambda row: row["spd"])["program"]
+        shown = [one for one in self.references if one.name in ("ols", nearest)]
+        floors, asymmetry = stress.floor_rows(lenses, apart, program.layers)
+        answers = [{"program": one.name, **one.score.spd.columns("spd")[0]} for one in entries]
+        return {
+            "program_answers": [*answers, *references, *asymmetry],
+            "lens_floors": floors,
+            "program_order": list(stress.order_rows(lenses, apart, examined)),
+            "program_shifts": list(
+                stress.shift_rows(runner, examined, shown, self.count(0.03, 200))
+            ),
+            "program_heads": list(heads.head_rows(lenses, program, self.count(0.02, 100))),
+            "program_noise": list(stress.noise_rows(program, fit, test)),
+        }
 
 
-def _floors(
-    lenses: AnswerLenses, test: LensReadings, scores: Sequence[Score], layers: list[int]
-) -> TableRows:
-    """Returns how well each program predicts the answers, and the floors that no program beats."""
-    answers = [{"program": s.program.name, **s.spd.columns("spd")[0]} for s in scores]
-    noise = share(test.noise, centred(test.lenses)).value.tolist()
-    left = share(test.lenses - test.answers, centred(test.answers)[None]).value.tolist()
-    floors = [{"layer": i, "lens_r2": 1 - left[i], "lens_noise": noise[i]} for i in layers]
-    task = test.runner.model.task
-    is_plain = task.scoring is task and task.is_linear
-    if is_plain and turning.asymmetry(task, test.runner.model.n_points) is None:
-        on_lenses, on_answers = stress.asymmetry(lenses, test[:1000])
-        answers.append({"program": "asymmetry", **on_answers.columns("spd")[0]})
-        floors = [row | {"asymmetry": float(on_lenses[row["layer"]])} for row in floors]
-    return {"program_answers": answers, "lens_floors": floors}
+def _worth_examining(entries: Sequence[Entry]) -> Iterator[Entry]:
+    """Yields the programs that pass the first two tests and the nearest two; the nearest whose
+    examples take steps, which every other needs as a yardstick; and the nearest that starts
+    afresh, which only edits can rule out."""
+    yield from (one for one in entries if not one.n_failed)
+    yield from entries[:2]
+    for is_wanted in (_steps_in_tokens, _starts_afresh):
+        yield from [one for one in entries if is_wanted(one)][:1]
+
+
+def _starts_afresh(one: Entry) -> bool:
+    return one.name in ("ridge", "kernel-ridge")
+
+
+def _steps_in_tokens(one: Entry) -> bool:
+    return not (one.score.program.keeps_w or _starts_afresh(one) or one.name == "smoother")

@@ -1,96 +1,130 @@
-"""Scoring extraction on planted programs, on algorithms outside the grammar, and on none."""
+"""Scoring extraction: on planted learners of every name, on near misses, and on untrained nets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pandas as pd
-import torch
 
 from icl_lens.analyses.programs.procedure import SearchAndTests
-from icl_lens.analyses.programs.rules.grammar import DotProductRule
 from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.analyses.validation.suite import Bench, Rate, Suite, mark
 from icl_lens.models.interface import Model
 from icl_lens.models.wired.fresh import fresh
+from icl_lens.models.wired.learners import CAUSAL_ONLY, ENCODER_ONLY, LEARNERS, Draw
 from icl_lens.models.wired.outsiders import OUTSIDERS
-from icl_lens.models.wired.programs import PlantedStep, plant, random_steps
-from icl_lens.probes.sources.source import DEFAULT_PROMPTS
+from icl_lens.models.wired.programs import Learner, plant
 from icl_lens.seeds import seeded
 from icl_lens.storage.journal import Row
 from icl_lens.tasks.layouts import Layout
 
-N_POINTS, TOLERANCE = 11, 0.1
-N_FOR_NEGATIVES = 2000
-"""The prompts for a model that should get no program. Its distances need no more."""
+K = 10
+SIZES = (2000, 4000, 10_000)
+"""The numbers of prompts at which a name must be the same. Other suites use the second."""
+Found = dict[str, pd.DataFrame]
 
 
-def _shape(seed: int) -> tuple[int, int, Layout]:
-    return 4 + seed % 2, N_POINTS, (Layout.INTERLEAVED, Layout.SHIFTED)[seed // 2 % 2]
+def drawn(name: str, make: Callable[[Draw], Learner], seed: int, turn: int) -> Model:
+    """Returns an imperfect model of a learner. Its `turn` goes round the layouts that suit it,
+    with a causal one and an encoder in alternation."""
+    causal, others = ([one for one in Layout if one.is_causal == flag] for flag in (True, False))
+    both = [layout for pair in zip(causal, others, strict=True) for layout in pair]
+    layouts = causal if name in CAUSAL_ONLY else others if name in ENCODER_ONLY else both
+    layout, generator = layouts[turn % len(layouts)], seeded(seed, "planted program")
+    draw = Draw(4 + seed % 2, K, 3 + seed // 2 % 2, layout.is_causal, generator)
+    return plant(f"{name} {seed}", make(draw), K + 1, layout, seed=seed)
 
 
-def drawn(seed: int) -> tuple[Model, list[PlantedStep]]:
-    """Returns an imperfect model that runs a random program of the grammar, and its steps."""
-    n_dims, n_points, layout = _shape(seed)
-    steps = random_steps(n_dims, n_points, seeded(seed, "planted program"))
-    return plant(f"program-{seed}", steps, n_dims, n_points, layout, seed=seed), steps
+def _in_turn(names: Sequence[str], seed: int) -> tuple[str, int]:
+    """Returns a draw's name and its turn. Consecutive draws go through every name."""
+    rounds, index = divmod(seed, len(names))
+    return names[index], rounds + index
 
 
-def searched(model: Model, seed: int, n_prompts: int = DEFAULT_PROMPTS) -> dict[str, pd.DataFrame]:
+def searched(model: Model, bench: Bench, n_prompts: int = SIZES[1]) -> Found:
     """Returns the search's tables. Unlike `extract`, it tries a model that does not do its task,
-    so that only the four tests stand between that model and a program."""
-    runner = ModelRunner(model, range(1, model.n_points), seed)
-    rows = SearchAndTests(runner, n_prompts, twins=[model.untrained(seed + 1)]).run(in_full=False)
+    so that only the five tests stand between that model and a program."""
+    ks, model = range(1, model.n_points), model.to(bench.device)
+    runner = ModelRunner(model, ks if model.layout.is_causal else ks[-1:], bench.seed)
+    rows = SearchAndTests(runner, n_prompts, twins=[model.untrained(bench.seed + 1)]).run(False)
     return {name: pd.DataFrame(some) for name, some in rows.items()}
 
 
-def family_of(steps: Sequence[PlantedStep]) -> str:
-    return DotProductRule(steps[0].query, steps[0].key, steps[0].norm).name
+def accepted(found: Found) -> str:
+    return "".join(found["programs"].query("verdict == 'accepted'")["program"][:1])
 
 
-def rate_error(steps: Sequence[PlantedStep], found: pd.DataFrame) -> float:
-    """Returns the largest relative error of a rate. No answer depends on the last `rate_x`."""
-    found = found.set_index("layer")[["rate_x", "rate_y"]]
-    rates = found.reindex(range(1, len(steps) + 1), fill_value=0).to_numpy()
-    planted = torch.tensor([[step.rate_x, step.rate_y] for step in steps])
-    errors = (torch.tensor(rates) / planted - 1).abs()
-    errors[-1, 0] = 0
-    return float(errors[planted > 0].max())
+def _about(model: Model, found: Found) -> Row:
+    nearest = found["acceptance"][lambda rows: rows["program"] == rows["program"].iloc[0]]
+    tests = [
+        f"{r.test} {r.value:.3g}{'' if r.passed else ' (failed)'}" for r in nearest.itertuples()
+    ]
+    shape = f"d = {model.n_dims}, {model.n_layers} layers, {model.layout}"
+    return {"about": f"{shape}; {nearest['program'].iloc[0]} is nearest: {', '.join(tests)}"}
+
+
+def _wrong_names(model: Model, found: Found, right: Sequence[str]) -> Iterator[Row]:
+    """Yields the claims that no name but those in `right` is accepted, or identified at a layer."""
+    name, rules = accepted(found), {rule for one in right for rule in one.split(" + ")}
+    row = mark(model.name, "a wrong name", "absent", "", "" if name in right else name)
+    yield row | _about(model, found)
+    identified = found["program_layers"].query("verdict == 'identified'")
+    wrong = [f"{r.rule} at layer {r.layer}" for r in identified.itertuples() if r.rule not in rules]
+    yield mark(model.name, "a wrong name of a layer", "absent", "", ", ".join(wrong)) | {
+        "kind": "layer"
+    }
 
 
 def planted_claims(bench: Bench) -> Iterator[Row]:
-    model, steps = drawn(bench.seed)
-    tables = searched(model.to(bench.device), bench.seed)
-    table = tables["programs"]
-    accepted, family = table[table["verdict"] == "accepted"], family_of(steps)
-    name, error = "".join(accepted["program"][:1]), rate_error(steps, accepted)
-    found = name and f"{name}, within {error:.1%}"
-    correct = name == family and error <= TOLERANCE
-    planted = f"{family}, within {TOLERANCE:.0%}"
-    row = mark(model.name, "family and rates", "present", planted, found, correct)
-    tests = tables["acceptance"].query("program == @family")
-    values = ", ".join(f"{one.test} {one.value:.4f}" for one in tests.itertuples())
-    yield row | {"about": f"d = {model.n_dims}, {model.layout}; {values}"}
+    name, turn = _in_turn(list(LEARNERS), bench.seed)
+    model = drawn(name, LEARNERS[name], bench.seed, turn)
+    found = searched(model, bench)
+    yield mark(model.name, "its name", "present", name, accepted(found))
+    yield from _wrong_names(model, found, [name])
 
 
-def outsider_claims(bench: Bench) -> Iterator[Row]:
-    name, step = list(OUTSIDERS.items())[bench.seed % len(OUTSIDERS)]
-    yield _nothing(plant(name, [step] * 3, *_shape(bench.seed), seed=bench.seed), bench)
+def size_claims(bench: Bench) -> Iterator[Row]:
+    """The models are the first of `planted_claims`, which has the size between these two."""
+    name, turn = _in_turn(list(LEARNERS), bench.seed)
+    model = drawn(name, LEARNERS[name], bench.seed, turn)
+    names = [accepted(searched(model, bench, size)) or None for size in SIZES[::2]]
+    is_steady = set(names) <= {name, None}
+    yield mark(model.name, f"its names at {SIZES[::2]} prompts", "absent", name, names, is_steady)
+
+
+def near_miss_claims(bench: Bench) -> Iterator[Row]:
+    name, turn = _in_turn(list(OUTSIDERS), bench.seed)
+    model = drawn(name, OUTSIDERS[name], bench.seed, turn)
+    found = searched(model, bench)
+    yield mark(model.name, "any name", "value", "", accepted(found))
+    yield from _wrong_names(model, found, OUTSIDERS[name].kin)
 
 
 def untrained_claims(bench: Bench) -> Iterator[Row]:
-    yield _nothing(fresh(bench.seed)[0], bench)
+    model = fresh(bench.seed)[0]
+    found = searched(model, bench, SIZES[0])
+    yield mark(model.name, "any program", "absent", "", accepted(found)) | _about(model, found)
 
 
-def _nothing(model: Model, bench: Bench) -> Row:
-    tables = searched(model.to(bench.device), bench.seed, N_FOR_NEGATIVES)
-    accepted = tables["programs"].query("verdict == 'accepted'")["program"]
-    nearest = tables["acceptance"].query("test == 'answers'").nsmallest(1, "value").iloc[0]
-    about = f"{nearest['program']} leaves {nearest['value']:.2g} of its answers unexplained"
-    return mark(model.name, "any program", "absent", "", "".join(accepted[:1])) | {"about": about}
-
-
-_NONE = [Rate("models with no program accepted", target=1.0)]
+_OF_LAYERS = Rate("models with no layer identified by a wrong name", ["layer"])
+_PLANTED = [
+    Rate("the right name", ["present"], 0.9),
+    Rate("no wrong name", ["absent"], 58 / 60),
+    _OF_LAYERS,
+]
+_NEAR = [Rate("no wrong name", ["absent"], 28 / 30), Rate("no name at all", ["value"]), _OF_LAYERS]
 SUITES = [
-    Suite("planted programs", planted_claims, 40, [Rate("family and rates right", target=0.95)]),
-    Suite("algorithms outside the grammar", outsider_claims, len(OUTSIDERS), _NONE),
-    Suite("untrained nets, for a program", untrained_claims, 6, _NONE),
+    Suite("planted programs", planted_claims, 4 * len(LEARNERS), _PLANTED),
+    Suite(
+        "planted programs at other sizes",
+        size_claims,
+        len(LEARNERS),
+        [Rate("the same name, or none", target=1.0)],
+        0,
+    ),
+    Suite("algorithms outside the grammar", near_miss_claims, 2 * len(OUTSIDERS), _NEAR),
+    Suite(
+        "untrained nets, for a program",
+        untrained_claims,
+        6,
+        [Rate("models with no program accepted", target=1.0)],
+    ),
 ]

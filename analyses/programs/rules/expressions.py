@@ -1,7 +1,8 @@
 """Expressions that are written once, and then run in torch, printed, and listed in numpy.
 
 In numpy, a value of each point i is [batch, i, width], and one of each pair is [batch, i, j].
-In torch the last two axes are swapped, because products of tiny matrices are then quickest.
+In torch the last two axes are swapped, because products of tiny matrices are then quickest, and
+j runs over the examples alone.
 Terms that `ZERO` or `ONE` makes idle are dropped from all three forms.
 """
 
@@ -27,7 +28,9 @@ class Expression:
     precedence: int = ATOM
 
     def __add__(self, other: "Expression") -> "Expression":
-        return self if other is ZERO else call(op.add, "{} + {}", "{} + {}", self, other, at=SUM)
+        if self is ZERO or other is ZERO:
+            return other if self is ZERO else self
+        return call(op.add, "{} + {}", "{} + {}", self, other, at=SUM)
 
     def __sub__(self, other: "Expression") -> "Expression":
         return self if other is ZERO else call(op.sub, "{} − {}", "{} - {}", self, other, at=SUM)
@@ -66,20 +69,25 @@ def variable(name: str, subscript: str = "ᵢ") -> Expression:
 
 
 ZERO, ONE = Expression("0", "0", lambda _: 0), Expression("1", "1", lambda _: 1)
+TWO = Expression("2", "2", lambda _: 2)
 _SEES, _SEEN = variable("sees"), variable("seen")
+IS_QUERY = replace(variable("asks"), formula="[i is a query]")
+STEEPEST = 60
+"""An exponent is kept within this of 0, so that nothing overflows."""
 I_OVER_D = replace(_SEEN / variable("d"), formula="(i/d)", precedence=ATOM)
 
 
 def at_j(value: Expression) -> Expression:
     """Returns a value of the point i, taken at the example j instead."""
     formula = value.formula.replace("ᵢ", "ⱼ").replace("i/d", "j/d")
-    return Expression(formula, f"({value.code}).mT", lambda s: value.run(s).mT, value.precedence)
+    run = call(lambda v, sees: v[..., : len(sees)].mT, "", "", value, _SEES).run
+    return Expression(formula, f"({value.code}).mT", run, value.precedence)
 
 
 def visible(pairs: Expression) -> Expression:
     """Returns `pairs` with 0 wherever i cannot see j, which formulas leave unsaid. It overwrites
     `pairs`, so that must be a new value and not a variable."""
-    masked = (_SEES * pairs).run_as(op.imul, pairs, variable("mask"))
+    masked = (_SEES * pairs).run_as(op.imul, pairs, _SEES)
     return replace(masked, formula=pairs.formula, precedence=pairs.precedence)
 
 
@@ -93,6 +101,28 @@ def dot(query: Expression, key: Expression, over: Expression = ONE) -> Expressio
     return pairs if over is ONE else (pairs / over).run_as(divided, query, at_j(key), over)
 
 
+def distance(p: Expression, q: Expression, power: int) -> Expression:
+    """Returns ‖pᵢ − qⱼ‖ to the power 1 or 2."""
+    code = f"np.linalg.norm({p.code}[:, :, None] - {q.code}[:, None], axis=-1)"
+    exactly = partial(torch.cdist, compute_mode="donot_use_mm_for_euclid_dist")
+    plain = replace(call(lambda p, q: exactly(q, p.mT), "‖{} − {}‖", "", p, at_j(q)), code=code)
+    if p.code == q.code == "x":
+        plain = replace(plain, run=lambda scope: scope["masked"].distances)
+    return plain if power == 1 else square(plain)
+
+
+def exp(pairs: Expression) -> Expression:
+    code = f"np.exp({{}}.clip(-{STEEPEST}, {STEEPEST}))"
+    return call(lambda s: s.clamp(-STEEPEST, STEEPEST).exp_(), "exp {}", code, pairs)
+
+
+def normalised(pairs: Expression, damping: Expression) -> Expression:
+    """Divides each row by its sum and `damping`. A point that sees no example keeps its zeros."""
+    total = sum_over_j(pairs) + damping
+    least = call(lambda t: t + 1e-30, "", "{} + 1e-30", total)
+    return pairs / replace(least, formula=total.formula, precedence=min(total.precedence, PRODUCT))
+
+
 def own_dot(p: Expression, q: Expression) -> Expression:
     """Returns the product of two vectors of the same point."""
     formula = "‖{}‖²" if p is q else "{}·{}"
@@ -100,15 +130,18 @@ def own_dot(p: Expression, q: Expression) -> Expression:
 
 
 def weighted_sum(pairs: Expression, value: Expression) -> Expression:
-    total = call(lambda a, v: v @ a, "", "{} @ {}", pairs, value)
+    total = call(lambda a, v: v[..., : a.shape[-2]] @ a, "", "{} @ {}", pairs, value)
     return replace(total, formula=f"Σⱼ {(pairs * at_j(value)).formula}")
 
 
 def less_weighted_sum(value: Expression, rate: Expression, pairs: Expression) -> Expression:
     """Returns valueᵢ − rate Σⱼ pairsᵢⱼ valueⱼ."""
     less = value - rate * weighted_sum(pairs, value)
-    fused = less.run_as(lambda v, c, a: v.baddbmm(v, a, alpha=-c), value, rate, pairs)
-    return value if rate is ZERO else fused
+
+    def fused(v: Tensor, c: float, a: Tensor) -> Tensor:
+        return v.baddbmm(v[..., : a.shape[-2]], a, alpha=-c)
+
+    return value if rate is ZERO else less.run_as(fused, value, rate, pairs)
 
 
 def mean_seen(value: Expression) -> Expression:
@@ -118,5 +151,6 @@ def mean_seen(value: Expression) -> Expression:
 
 
 absolute = partial(call, abs, "|{}|", "abs({})")
-square = partial(call, torch.square, "{}²", "{} ** 2")
+square = partial(call, lambda v: v * v, "{}²", "{} ** 2")
+tanh = partial(call, torch.tanh, "tanh {}", "np.tanh({})")
 sum_over_j = partial(call, lambda a: a.sum(1, True), "Σⱼ {}", "{}.sum(-1)[..., None]")

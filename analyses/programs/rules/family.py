@@ -4,6 +4,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Self
 
 import torch
 from jaxtyping import Float
@@ -12,8 +14,12 @@ from torch import Tensor
 from icl_lens.analyses.programs.rules.masked import MaskedPrompts
 
 State = dict[str, Tensor]
-"""What a program carries between layers, by name. It always has an `answer` [batch, point]."""
+"""What a program has between layers, by name. It always has f, as `answer` [batch, point]."""
 Constants = Mapping[str, float]
+
+PART, NAMING_PART, SECOND_RULE = 0.01, 0.05, 0.1
+"""The fall in the mean log distance that a part must earn: any part, one that changes a
+program's name, and a change of rule between layers."""
 
 
 @dataclass(frozen=True)
@@ -25,9 +31,12 @@ class Register:
     """Whether it belongs to the examples seen so far, as w does, and not to one point."""
     acts_later: bool = False
     """Whether it changes only later layers' answers, so that its last value cannot be fitted."""
+    is_carried: bool = True
+    """Whether the next layer reads it. If not, a model may hold it, and need not."""
 
 
 U, W = Register("u", acts_later=True), Register("w", is_per_context=True)
+LAST_STEP, ANSWER = Register("m", acts_later=True), Register("answer")
 
 
 @dataclass(frozen=True)
@@ -41,23 +50,60 @@ class Constant:
 
 
 class Family(ABC):
-    """One update, which each layer applies with constants of its own."""
+    """One update, which a layer applies with constants of its own."""
 
-    name: str
-    registers: Sequence[Register] = (U,)
-    """What it keeps beside the answer. The first is its main vector."""
-    rates: Mapping[str, str] = {"rate_x": "u", "rate_y": "r"}
+    rates: Mapping[str, str] = {"rate_x": "u", "rate_y": "f", "momentum": "m"}
     """The constants that size a step, and what each moves. With all at 0, a layer is idle."""
     damping, noise_weight = "damping", "misfit"
     """The names of its regulariser, and of the refinement that raises that on noisy prompts."""
+    is_afresh = False
+    """Whether each layer starts again from x and y, and reads nothing of the layer before."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """What it does. Families of one name are variants of one answer, and never rivals."""
+
+    @property
+    def parts(self) -> str:
+        """The words from which `built_in` makes it again."""
+        return ""
+
+    @property
+    def registers(self) -> Sequence[Register]:
+        """What it keeps beside the answer."""
+        return (U,)
+
+    @property
+    def shared(self) -> Sequence[str]:
+        """Its refinements: constants that are the same at every layer, and at 0 change nothing."""
+        return ()
+
+    @property
+    def squashes(self) -> bool:
+        """Whether it answers tanh f, and not f."""
+        return False
+
+    @property
+    def price(self) -> float:
+        """What its parts must earn together."""
+        return 0.0
+
+    def suited_to(self, masked: MaskedPrompts, n_steps: int) -> Self | None:
+        """Returns the family as it is tried on such prompts, or None if it is not."""
+        return self
+
+    def drops(self) -> Mapping[str, "Family"]:
+        """Returns the special cases of this family that lack one part, by the name of that part."""
+        return {}
+
+    def changes(self, masked: MaskedPrompts) -> Mapping[str, "Family"]:
+        """Returns the families that have one more part, or another in the place of one."""
+        return {}
 
     @abstractmethod
     def constants(self, masked: MaskedPrompts) -> dict[str, Constant]:
         """Returns the constants of a layer, on the scale of these prompts."""
-
-    def refinements(self, masked: MaskedPrompts) -> dict[str, Constant]:
-        """Returns optional constants that all layers share. At 0, each changes nothing."""
-        return {}
 
     def begin(self, masked: MaskedPrompts) -> State:
         """Returns the state before the first step, in which u is x and all else is 0."""
@@ -87,45 +133,75 @@ class Family(ABC):
 
 @dataclass(frozen=True)
 class Program:
-    family: Family
+    families: Sequence[Family]
+    """The rule of each step. Only rules of the grammar can follow one another."""
     layers: Sequence[int]
     """The model's layers that each take a step."""
     table: Sequence[Constants]
     """The constants of each of those layers."""
-    shared: Sequence[str] = ()
-    """The constants that are the same at every layer."""
+
+    @classmethod
+    def of(cls, family: Family, layers: Sequence[int], table: Sequence[Constants]) -> Self:
+        return cls([family] * len(layers), layers, table)
+
+    @property
+    def spans(self) -> list[tuple[Family, list[int]]]:
+        """Each rule in turn, with the steps that apply it."""
+        runs = groupby(range(len(self.layers)), self.families.__getitem__)
+        return [(family, list(steps)) for family, steps in runs]
 
     @property
     def name(self) -> str:
-        return self.family.name
+        return " + ".join(dict.fromkeys(family.name for family in self.families))
+
+    @property
+    def registers(self) -> list[Register]:
+        return list(dict.fromkeys(one for family, _ in self.spans for one in family.registers))
+
+    @property
+    def keeps_w(self) -> bool:
+        return any(register.is_per_context for register in self.registers)
+
+    @property
+    def shared(self) -> list[str]:
+        return list(dict.fromkeys(name for family, _ in self.spans for name in family.shared))
+
+    @property
+    def price(self) -> float:
+        return sum(family.price + SECOND_RULE for family, _ in self.spans) - SECOND_RULE
 
     @property
     def n_constants(self) -> int:
-        return sum(map(len, self.table)) - len(self.shared) * (len(self.table) - 1)
+        return sum(len(set(row) - set(self.shared)) for row in self.table) + len(self.shared)
 
-    def states(self, masked: MaskedPrompts, first: State | None = None) -> Iterator[State]:
-        """Yields the first state, which may be given, and then the state after each step."""
-        yield (state := first or self.family.begin(masked))
-        for constants in self.table:
-            yield (state := self.family.step(masked, state, constants))
+    def is_idle(self, step: int) -> bool:
+        rates = [
+            value for name, value in self.table[step].items() if name in self.families[step].rates
+        ]
+        return bool(rates) and not any(rates)
+
+    def states(
+        self, masked: MaskedPrompts, first: State | None = None, start: int = 0
+    ) -> Iterator[State]:
+        """Yields the state before the step `start`, which may be given, and after each later step."""
+        state = first or {n: v for one, _ in self.spans for n, v in one.begin(masked).items()}
+        yield state
+        for step in range(start, len(self.table)):
+            after = self.families[step].step(masked, state, self.table[step])
+            yield (state := masked.grafted(state | after, step))
+
+    def output(self, f: Tensor) -> Tensor:
+        """Returns what the program answers, given its register f."""
+        return f.tanh() if self.families[-1].squashes else f
 
     def answers(self, masked: MaskedPrompts) -> Float[Tensor, "layer batch point"]:
-        return masked.clip(torch.stack([state["answer"] for state in self.states(masked)][1:]))
-
-
-def safe_rate(masked: MaskedPrompts) -> float:
-    """Returns about the inverse of XᵀX's top eigenvalue, on the longest context."""
-    n_seen, n_dims = float(masked.sees.sum(1).max()), masked.x.shape[2]
-    x, size = masked.x.flatten(0, 1), float(masked.x.square().mean())
-    top = float(torch.linalg.eigvalsh(x.T @ x / len(x))[-1]) / size
-    skew = top if top > 2 else 1  # a ratio of up to 2 may be the sampling error of isotropic x
-    return float(((skew * n_seen) ** 0.5 + n_dims**0.5) ** -2 / size)
+        f = torch.stack([state["answer"] for state in self.states(masked)][1:])
+        return masked.clip(self.output(f))
 
 
 def residual_weight(masked: MaskedPrompts) -> Constant:
     """Returns a refinement that weighs a squared residual against a squared length of x."""
-    ratio = float(masked.x.square().sum(-1).mean() / masked.y.square().mean())
-    return Constant(0.0, 0.2 * ratio, 0)
+    return Constant(0.0, 0.2 * masked.size / float(masked.y.square().mean()), 0)
 
 
 EXPONENT = Constant(0.0, 1.0)

@@ -1,136 +1,198 @@
-"""The grammar: rules in which each point updates its registers from the examples that it sees.
+"""The grammar: rules that are made of parts, and are named by the parts that they have.
 
-A point has a vector u, which starts as x, and a residual r, which starts as y. It answers y − r.
+Each point scores the examples that it sees, turns the scores into weights, and moves its answer by
+the weighted sum of their residuals. docs/extraction.md defines the parts.
 """
 
-import ast
-import textwrap
-from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import cache
-from itertools import product
-from operator import itemgetter
-
-from torch import Tensor
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from icl_lens.analyses.programs.rules import expressions as e
 from icl_lens.analyses.programs.rules import family
-from icl_lens.analyses.programs.rules.family import Constant, Constants, Family, State, safe_rate
+from icl_lens.analyses.programs.rules.family import NAMING_PART, PART, Constant, Family, Register
 from icl_lens.analyses.programs.rules.masked import MaskedPrompts
-
-Assignment = tuple[e.Expression, e.Expression]
-"""A variable and its new value."""
-x, u, r, a = e.variable("x"), e.variable("u"), e.variable("r"), e.variable("a", "ᵢⱼ")
-
-
-def correction(rate: e.Expression, amount: e.Expression) -> Assignment:
-    """Returns r ← r − rate × amount. It is run as a rise of the answer, which contains no label."""
-    answer = replace(r, code="answer", run=itemgetter("answer"))
-    risen = answer + rate * replace(amount, code=f"({amount.code})[..., 0]")
-    risen = risen.run_as(lambda f, c, t: f.add(t[:, 0], alpha=c), answer, rate, amount)
-    return answer, replace(risen, formula=(r - rate * amount).formula)
-
-
-class Rule(Family):
-    """A family whose step, formula and numpy code all come from one `update`.
-
-    Its first register is u. Any other starts at 0, and is `e.variable(name)` in the update.
-    """
-
-    @abstractmethod
-    def update(self, c: Mapping[str, e.Expression]) -> list[Assignment]:
-        """Returns a layer's assignments in order. The last is a `correction`.
-
-        `c` holds the constants, with `ZERO` for any that the program lacks. The variable `a`
-        must get the weight of example j for point i, which heads are compared with.
-        """
-
-    def _run(self, masked: MaskedPrompts, state: State, constants: Constants) -> State:
-        """Takes one step, and returns every variable's value, with the point i as its last axis."""
-        scope = {one.name: state[one.name].mT for one in self.registers} | masked.transposed
-        answer = state["answer"]
-        scope |= {"answer": answer, "r": (masked.y - answer).unsqueeze(1), **constants}
-        active = (name for name in constants if constants[name] or name in self.rates)
-        for target, value in _assignments(self, *active):
-            scope[target.code] = value.run(scope)
-        return scope
-
-    def step(self, masked: MaskedPrompts, state: State, constants: Constants) -> State:
-        after = self._run(masked, state, constants)
-        return {name: after[name].mT for name in state} | {"answer": after["answer"]}
-
-    def weights(self, masked: MaskedPrompts, state: State, constants: Constants) -> Tensor:
-        """Returns the aᵢⱼ of one step, as [batch, i, j]."""
-        return self._run(masked, state, constants)["a"].mT
-
-    def formula(self, names: Sequence[str]) -> list[str]:
-        lines, known = [], {"answer", *(one.name for one in self.registers)}
-        for target, value in _assignments(self, *names):
-            lines.append(f"{target.formula} {'←' if target.code in known else '='} {value.formula}")
-            known.add(target.code)
-        return lines
-
-    def code(self, names: Sequence[str]) -> tuple[list[str], list[str]]:
-        body = ["r = (y - answer)[..., None]"]
-        for target, value in _assignments(self, *names):
-            code = ast.unparse(ast.parse(value.code))  # this drops needless brackets
-            line = f"{target.code} = {code if len(code) < 85 else f'({code})'}"
-            body += textwrap.wrap(line, 92, subsequent_indent="     ", break_on_hyphens=False)
-        before = ["u = x", *(f"{one.name} = 0 * y[..., None]" for one in self.registers[1:])]
-        before += [family.SEEN_CODE] if "seen" in "".join(body) else []
-        return before, body
-
-
-@cache
-def _assignments(rule: Rule, *names: str) -> list[Assignment]:
-    """Returns the rule's update with just these constants, less any line that changes nothing."""
-    c = defaultdict(lambda: e.ZERO, {name: e.variable(name, "") for name in names})
-    return [(target, value) for target, value in rule.update(c) if value is not target]
-
+from icl_lens.analyses.programs.rules.written import Assignment, Rule, a, f, m, r, s, u, x, y
 
 VECTORS = {"x": x, "u": u}
-NORMS = {"1": e.ONE, "uu": e.own_dot(u, u), "ux": e.absolute(e.own_dot(u, x))}
-NAMES = {"xx/1": "gd", "uu/1": "gd++", "uu/uu": "gram-schmidt", "uu/ux": "gram-schmidt-ux"}
-"""Once a u is orthogonal to those before it, u·x is ‖u‖², so the last two are nearly the same."""
+NORMS = {"1": e.ONE, "xx": e.own_dot(x, x), "uu": e.own_dot(u, u)}
+NORMS["ux"] = e.absolute(e.own_dot(u, x))
+POWERS = {"distance": 1, "squared-distance": 2}
+OF_NORMS = ("r_weight", "growth", "crowding", "misfit")
+REFINEMENTS = (*OF_NORMS, "decay")
+OF_QUERIES = ("own-query", "late-query")
+"""In an encoder, the query may have its own constants, or read the examples after their update."""
 
 
-class DotProductRule(Rule):
-    """Weighs each example by a dot product, and subtracts the weighted sums of u and of r."""
+@dataclass(frozen=True)
+class Parts(Rule):
+    vectors: str = "xx"
+    """The query's and the key's: each is x or u."""
+    norm: str = "1"
+    """The two vectors whose product divides a key, if the link is linear."""
+    score: str = "product"
+    link: str = "linear"
+    """`linear`, `exp` or `softmax`."""
+    extras: frozenset[str] = frozenset()
+    """`momentum`, `tanh`, `damped` for a softmax, `labels` for one that reads no residuals, and
+    any of `OF_QUERIES` and `REFINEMENTS`."""
 
-    def __init__(self, query: str, key: str, norm: str) -> None:
-        self.query, self.key, self.norm = query, key, norm
-        self.name = NAMES.get(code := f"{query}{key}/{norm}", code)
+    @classmethod
+    def of(cls, words: str) -> Self:
+        """Reads the words that `parts` gives. Those after the first may be left out."""
+        first, *rest = words.split()
+        score, link, *extras = rest or ("product", "linear")
+        return cls(first[:2], first[3:], score, link, frozenset(extras))
+
+    @property
+    def parts(self) -> str:
+        return " ".join(
+            [f"{self.vectors}/{self.norm}", self.score, self.link, *sorted(self.extras)]
+        )
+
+    @property
+    def moves(self) -> bool:
+        """Whether u moves, which it does only if something reads it."""
+        return "u" in self.vectors + self.norm
+
+    @property
+    def name(self) -> str:
+        if self.link == "softmax":
+            return "smoother" if "labels" in self.extras else "softmax-gd"
+        if self.link == "exp":
+            return "kernel-gd"
+        if self.squashes:
+            return "logistic-gd"
+        if self.moves:
+            return "gd++" if self.norm == "1" else "gram-schmidt"
+        return "momentum" if "momentum" in self.extras else "gd"
+
+    @property
+    def registers(self) -> Sequence[Register]:
+        return [*[family.U] * self.moves, *[family.LAST_STEP] * ("momentum" in self.extras)]
+
+    @property
+    def shared(self) -> Sequence[str]:
+        return [name for name in REFINEMENTS if name in self.extras]
+
+    @property
+    def squashes(self) -> bool:
+        return "tanh" in self.extras
+
+    @property
+    def price(self) -> float:
+        naming = self.extras & {"momentum", "tanh", "damped"}
+        n_naming = len(naming) + self.moves + (self.norm != "1") + (self.name == "softmax-gd")
+        return NAMING_PART * n_naming + PART * len(self.extras - naming - {"labels"})
+
+    def suited_to(self, masked: MaskedPrompts, n_steps: int) -> Self | None:
+        return self if masked.has_signs or not self.squashes else None
+
+    def _but(self, *toggled: str, **fields: Any) -> "Parts":
+        """Returns the rule with these extras added or dropped, and these fields changed."""
+        new = replace(self, extras=self.extras ^ set(toggled), **fields)
+        void = {*OF_NORMS} if new.norm == "1" else set()
+        void |= set() if new.link == "softmax" else {"damped", "labels"}
+        return replace(new, extras=new.extras - void)
+
+    def drops(self) -> Mapping[str, Family]:
+        found = {part: self._but(part) for part in sorted(self.extras - {"labels"})}
+        if self.moves:
+            found["u"] = self._but(vectors="xx", norm="1" if self.norm == "1" else "xx")
+        if self.norm != "1":
+            found["norm"] = self._but(norm="1")
+        if self.name == "softmax-gd":
+            found["residuals"] = self._but("labels")
+        if "damped" in self.extras:
+            found["sum"] = self._but(link="exp")
+        return found
+
+    def changes(self, masked: MaskedPrompts) -> Mapping[str, Family]:
+        is_linear, found = self.link == "linear", {}
+        if self.moves:
+            found |= {one: self._but(vectors=one) for one in ("uu", "ux", "xu")}
+        else:
+            found["uu"] = self._but(vectors="uu", norm=self.norm.replace("x", "u"))
+        if is_linear:
+            found |= {f"/{n}": self._but(norm=n) for n in (("uu", "ux") if self.moves else ("xx",))}
+        else:
+            found |= {score: self._but(score=score) for score in ("product", *POWERS)}
+            found |= {link: self._but(link=link) for link in ("exp", "softmax")}
+        offered = ["momentum", *["tanh"] * masked.has_signs, *["damped"] * (self.link == "softmax")]
+        offered += [] if masked.is_causal else OF_QUERIES
+        offered += OF_NORMS if self.norm != "1" else []
+        for part in [*offered, *["decay"] * masked.is_causal]:
+            if part not in self.extras and (masked.is_causal or part != "growth"):
+                found[part] = self._but(part)
+        if "labels" in self.extras:
+            found["residuals"] = self._but("labels")
+        return {name: one for name, one in found.items() if one != self}
 
     def constants(self, masked: MaskedPrompts) -> dict[str, Constant]:
-        rate, size = safe_rate(masked), float(masked.x.square().sum(-1).mean())
-        if self.norm != "1":
-            start = Constant(2 * size * rate, 0.1)
-            return {"rate_x": start, "rate_y": start, "damping": Constant(size / 2)}
-        rate_x = {"rate_x": Constant(rate / 4, rate / 4)} if "u" in self.query + self.key else {}
-        return {**rate_x, "rate_y": Constant(rate, rate / 4)}
-
-    def refinements(self, masked: MaskedPrompts) -> dict[str, Constant]:
         """`r_weight` acts as a LayerNorm would, and `crowding` as a softmax's denominator would."""
+        found = self._of_weights(masked)
+        rate = found.pop("rate")
+        rate_x = rate if self.norm != "1" else replace(rate, start=rate.start / 4)
+        found = {**({"rate_x": rate_x} if self.moves else {}), "rate_y": rate, **found}
+        if "own-query" in self.extras:
+            found["query_rate"] = Constant(1.0)
+            found |= {"query_length": Constant(1.0)} if "length" in found else {}
         power, weight = family.EXPONENT, family.residual_weight(masked)
-        shapes = {"growth": power, "crowding": Constant(0.0, 0.15, 0), "decay": power}
-        with_norm = {"r_weight": weight, **shapes, "misfit": weight}
-        return {"decay": power} if self.norm == "1" else with_norm
+        optional = {"momentum": Constant(0.2, 0.3), "crowding": Constant(0.0, 0.15, 0)}
+        optional |= {"r_weight": weight, "misfit": weight, "growth": power, "decay": power}
+        return found | {name: kind for name, kind in optional.items() if name in self.extras}
+
+    def _of_weights(self, masked: MaskedPrompts) -> dict[str, Constant]:
+        """Returns the constants of aᵢⱼ, and as `rate` one that is stable with them."""
+        if self.link == "linear":
+            safe, size = masked.safe_rate, masked.size
+            if self.norm == "1":
+                return {"rate": Constant(safe, safe / 4)}
+            return {"rate": Constant(2 * size * safe, 0.1), "damping": Constant(size / 2)}
+        is_product = self.score == "product"
+        length = Constant(masked.size**0.5 if is_product else masked.spread / 2)
+        total = 1 + masked.k * (1 if is_product else 0.25)  # about a row's sum of exp(s)
+        rate = 0.7 / total if self.link == "exp" else 0.7
+        damping = {"damping": Constant(total / 10)} if "damped" in self.extras else {}
+        return {"rate": Constant(rate, rate / 4), "length": length, **damping}
 
     def update(self, c: Mapping[str, e.Expression]) -> list[Assignment]:
-        size, residual = NORMS[self.norm], c["r_weight"] * e.square(r)
-        damping = c["damping"] * e.I_OVER_D ** c["growth"]
-        # The search amplifies rounding, so its fits repeat only if torch adds in this order.
-        norm = replace(size + residual + damping, run=(size + damping + residual).run)
-        norm = (e.ONE if size is e.ONE else e.at_j(norm)) + c["misfit"] * e.mean_seen(e.square(r))
+        def residual(of: e.Expression) -> e.Expression:
+            return y if "labels" in self.extras else y - (e.tanh(of) if self.squashes else of)
+
+        def for_query(name: str) -> e.Expression:
+            return e.ONE if c[name] is e.ZERO else c[name] ** e.IS_QUERY
+
+        step = c["momentum"] * m + c["rate_y"] * e.weighted_sum(a, r)
+        late = c["rate_y"] * e.IS_QUERY * e.weighted_sum(a, residual(f + m) - r)
         return [
-            (a, e.visible(e.dot(VECTORS[self.query], VECTORS[self.key], over=norm))),
-            (a, a / (e.ONE + c["crowding"] * e.sum_over_j(e.absolute(a)))),
-            (a, a * e.I_OVER_D ** -c["decay"]),
+            (r, residual(f)),
+            *self._weights(c, c["length"] * for_query("query_length")),
+            (a, a * e.I_OVER_D ** -c["decay"] * for_query("query_rate")),
             (u, e.less_weighted_sum(u, c["rate_x"], a)),
-            correction(c["rate_y"], e.weighted_sum(a, r)),
+            (m, step),
+            (m, m + late if "late-query" in self.extras else m),
+            (f, f + m),
         ]
 
-
-GRAMMAR: list[Rule] = [DotProductRule(q, k, norm) for norm, q, k in product(NORMS, "xu", "xu")]
+    def _weights(self, c: Mapping[str, e.Expression], length: e.Expression) -> list[Assignment]:
+        p, q = (VECTORS[name] for name in self.vectors)
+        if self.link == "linear":
+            size = NORMS[self.norm]
+            norm = size + c["r_weight"] * e.square(r) + c["damping"] * e.I_OVER_D ** c["growth"]
+            norm = (e.ONE if size is e.ONE else e.at_j(norm)) + c["misfit"] * e.mean_seen(
+                e.square(r)
+            )
+            return [
+                (a, e.visible(e.dot(p, q, over=norm))),
+                (a, a / (e.ONE + c["crowding"] * e.sum_over_j(e.absolute(a)))),
+            ]
+        if self.score == "product":
+            scores = e.dot(p, q) / e.square(length)
+        else:
+            power = POWERS[self.score]
+            scores = -(
+                e.distance(p, q, power) / (e.TWO * e.square(length) if power == 2 else length)
+            )
+        softmax = e.normalised(a, c["damping"]) if self.link == "softmax" else a
+        return [(s, scores), (a, e.visible(e.exp(s))), (a, softmax)]

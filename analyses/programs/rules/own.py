@@ -4,7 +4,7 @@ import ast
 import inspect
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -21,8 +21,9 @@ EXPLODED, MOST_EXPLODED = 1e3, 0.1
 class UserFamily(Family):
     """`step(x, u, r, sees, *constants) -> (u, r)`, whose defaults are where the search begins."""
 
-    def __init__(self, function: UserFunction) -> None:
-        self.function, self.name = function, function.name
+    def __init__(self, function: UserFunction, ours: Iterable[str] = ()) -> None:
+        """`ours` are the names that it must not be taken for."""
+        self.function, self._name = function, function.name_beside(ours)
         parameters = list(inspect.signature(function.function).parameters.values())[4:]
         self.starts = {parameter.name: parameter.default for parameter in parameters}
         are_plain = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
@@ -32,6 +33,10 @@ class UserFamily(Family):
                 f"The family '{self.name}' must take x, u, r and sees, and then one or more "
                 f"constants that each have a number as their default: {SIGNATURE}."
             )
+
+    @property
+    def name(self) -> str:
+        return self._name
 
     def constants(self, masked: MaskedPrompts) -> dict[str, Constant]:
         """Each may take either sign, except that a `damping` which starts above 0 stays so."""
@@ -56,7 +61,7 @@ class UserFamily(Family):
 
     def check(self, masked: MaskedPrompts, n_layers: int) -> None:
         """Refuses a family that diverges from its defaults, or reads what a point cannot see."""
-        program = Program(self, range(n_layers), [self.starts] * n_layers)
+        program = Program.of(self, range(n_layers), [self.starts] * n_layers)
         states = list(program.states(masked))
         for step, state in enumerate(states):
             tame = state["answer"].abs().amax(1) < EXPLODED * masked.y.square().mean().sqrt()
@@ -79,7 +84,7 @@ class UserFamily(Family):
                     )
 
     def formula(self, names: Sequence[str]) -> list[str]:
-        return [f"u, r ← {self.name}(x, u, r, sees, {', '.join(names)})"]
+        return [f"u, r ← {self.function.name}(x, u, r, sees, {', '.join(names)})"]
 
     def code(self, names: Sequence[str]) -> tuple[list[str], list[str]]:
         """Returns the function's source with numpy's names for torch's, which may not run."""
@@ -93,5 +98,5 @@ class UserFamily(Family):
                 node.annotation = None
             elif isinstance(node, ast.FunctionDef):
                 node.returns = None
-        call = f"u, r = {self.name}(x, u, y - answer, sees, {', '.join(names)})"
+        call = f"u, r = {self.function.name}(x, u, y - answer, sees, {', '.join(names)})"
         return [*ast.unparse(tree).splitlines(), "u = x"], [call, "answer = y - r"]

@@ -5,13 +5,15 @@ damping may grow with the mean squared residual (`misfit`).
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from icl_lens.analyses.programs.rules import family
-from icl_lens.analyses.programs.rules.family import Constant, Constants, Family, State, safe_rate
+from icl_lens.analyses.programs.rules.family import Constant, Constants, Family, Register, State, W
 from icl_lens.analyses.programs.rules.masked import MaskedPrompts
 
 _MOMENTS = (
@@ -23,30 +25,74 @@ _MOMENTS = (
 _MISFIT = (
     "(sees * (y[:, None] - w[..., 0] @ x.swapaxes(1, 2)) ** 2 / seen).sum(-1)[..., None, None]"
 )
+INVERSE = Register("M", is_per_context=True)
+DIRECTION = Register("p", is_per_context=True, acts_later=True)
 
 
+@dataclass(frozen=True)
 class Solver(Family):
     """It keeps w, and perhaps a working value M or p, along the axes of XᵀX."""
 
-    registers = (family.W,)
-    refined: str
+    own_name: ClassVar[str]
+    in_tokens: ClassVar[str] = ""
+    """The rule of the grammar that gives the same answers in an encoder, or in a single step."""
+    refined: ClassVar[str]
     """The name of the constant that refinements act on."""
-    lines: tuple[str, ...]
+    lines: ClassVar[tuple[str, ...]]
     """The update as mathematics, with `{}` for that constant."""
-    body: tuple[str, ...]
+    body: ClassVar[tuple[str, ...]]
     """The update in numpy, likewise."""
-    before: tuple[str, ...] = ()
+    before: ClassVar[tuple[str, ...]] = ()
+
+    refinements: frozenset[str] = frozenset()
+    is_like_tokens: bool = False
 
     @abstractmethod
     def update(self, s: Tensor, b: Tensor, state: State, refined: Tensor, c: Constants) -> State:
         """Returns w and any working value one layer later, from XᵀX's eigenvalues s and b = Xᵀy."""
 
-    def refinements(self, masked: MaskedPrompts) -> dict[str, Constant]:
-        damped = {"misfit": family.residual_weight(masked)} if self.refined == "damping" else {}
-        return {"decay": family.EXPONENT, **damped}
+    @abstractmethod
+    def by_layer(self, rate: float) -> dict[str, Constant]:
+        """Returns the constants of a layer, given a rate at which gradient descent is stable."""
+
+    @property
+    def name(self) -> str:
+        return (self.is_like_tokens and self.in_tokens) or self.own_name
+
+    @property
+    def parts(self) -> str:
+        return " ".join([self.own_name, *self.shared])
+
+    @property
+    def registers(self) -> Sequence[Register]:
+        return (W,)
+
+    @property
+    def shared(self) -> Sequence[str]:
+        return sorted(self.refinements)
+
+    @property
+    def price(self) -> float:
+        return family.PART * len(self.refinements)
+
+    def suited_to(self, masked: MaskedPrompts, n_steps: int) -> Self | None:
+        return replace(self, is_like_tokens=n_steps == 1 or not masked.is_causal)
+
+    def drops(self) -> Mapping[str, Family]:
+        return {name: replace(self, refinements=self.refinements - {name}) for name in self.shared}
+
+    def changes(self, masked: MaskedPrompts) -> Mapping[str, Family]:
+        offered = [*["decay"] * masked.is_causal, *["misfit"] * (self.refined == "damping")]
+        lacking = (name for name in offered if name not in self.refinements)
+        return {name: replace(self, refinements=self.refinements | {name}) for name in lacking}
+
+    def constants(self, masked: MaskedPrompts) -> dict[str, Constant]:
+        optional = {"decay": family.EXPONENT, "misfit": family.residual_weight(masked)}
+        return self.by_layer(masked.safe_rate) | {name: optional[name] for name in self.shared}
 
     def begin(self, masked: MaskedPrompts) -> State:
-        return super().begin(masked) | dict.fromkeys(["w", "M", "p"], torch.zeros_like(masked.x))
+        names = (register.name for register in self.registers)
+        return super().begin(masked) | dict.fromkeys(names, torch.zeros_like(masked.x))
 
     def step(self, masked: MaskedPrompts, state: State, constants: Constants) -> State:
         (s, _, b, own), w, seen = masked.spectrum, state["w"], masked.seen
@@ -58,8 +104,13 @@ class Solver(Family):
         state = self.update(s, b, state, refined, constants)
         return state | {"answer": (state["w"] * own).sum(-1)}
 
-    def read(self, masked: MaskedPrompts, state: State, register: family.Register) -> Tensor:
-        return (masked.spectrum[1] * state[register.name][..., None, :]).sum(-1)
+    def read(self, masked: MaskedPrompts, state: State, register: Register) -> Tensor:
+        axes = masked.spectrum[1]
+        along = axes * state[register.name][..., None, :]
+        if register != INVERSE:
+            return along.sum(-1)
+        rows, columns = torch.triu_indices(*axes.shape[2:], device=axes.device)
+        return (along @ axes.mT)[..., rows, columns]
 
     def formula(self, names: Sequence[str]) -> list[str]:
         term = self.refined + (" (i/d)^−decay" if "decay" in names else "")
@@ -75,12 +126,12 @@ class Solver(Family):
 
 
 class GradientDescent(Solver):
-    name, refined = "batch-gd", "rate_y"
+    own_name, in_tokens, refined = "batch-gd", "gd", "rate_y"
     lines = ("w ← w + {} Xᵀ(y − Xw)",)
     body = ("w = w + {} * (b - S @ w)",)
 
-    def constants(self, masked: MaskedPrompts) -> dict[str, Constant]:
-        return {"rate_y": Constant(safe_rate(masked), safe_rate(masked) / 4)}
+    def by_layer(self, rate: float) -> dict[str, Constant]:
+        return {"rate_y": Constant(rate, rate / 4)}
 
     def update(self, s: Tensor, b: Tensor, state: State, refined: Tensor, c: Constants) -> State:
         return {"w": state["w"] + refined * (b - s * state["w"])}
@@ -89,13 +140,23 @@ class GradientDescent(Solver):
 class Newton(Solver):
     """`rate_x` starts M off at a multiple of I, and a `rate_y` of 1 is then Newton's own step."""
 
-    name, refined = "newton", "rate_x"
+    own_name, in_tokens, refined = "newton", "gd++", "rate_x"
     lines = ("M ← M + (I − M XᵀX)({} I + rate_y M)", "w = M Xᵀy")
     body = ("M = M + (I - M @ S) @ ({} * I + rate_y * M)", "w = M @ b")
     before = ("M = np.zeros_like(S)",)
 
-    def constants(self, masked: MaskedPrompts) -> dict[str, Constant]:
-        rate = safe_rate(masked)
+    @property
+    def registers(self) -> Sequence[Register]:
+        return INVERSE, replace(W, is_carried=False)
+
+    @property
+    def price(self) -> float:
+        return super().price + family.NAMING_PART
+
+    def drops(self) -> Mapping[str, Family]:
+        return {**super().drops(), "M": GradientDescent(self.refinements, self.is_like_tokens)}
+
+    def by_layer(self, rate: float) -> dict[str, Constant]:
         return {"rate_x": Constant(rate / 2, rate / 4), "rate_y": Constant(0.7, 0.5)}
 
     def update(self, s: Tensor, b: Tensor, state: State, refined: Tensor, c: Constants) -> State:
@@ -106,7 +167,7 @@ class Newton(Solver):
 class ConjugateGradients(Solver):
     """Each direction is made conjugate to the last explicitly, so any `rate_y` is sound."""
 
-    name, refined = "cg", "damping"
+    own_name, refined = "cg", "damping"
     lines = (
         "A = XᵀX + {} I,  g = Xᵀy − Aw",
         "p ← g − p (gᵀAp) / (pᵀAp)",
@@ -120,8 +181,12 @@ class ConjugateGradients(Solver):
     )
     before = ("p, dot = np.zeros_like(b), lambda v, z: v.swapaxes(2, 3) @ z",)
 
-    def constants(self, masked: MaskedPrompts) -> dict[str, Constant]:
-        return {"rate_y": Constant(1.0, 0.5), "damping": Constant(0.01 / safe_rate(masked))}
+    @property
+    def registers(self) -> Sequence[Register]:
+        return W, DIRECTION
+
+    def by_layer(self, rate: float) -> dict[str, Constant]:
+        return {"rate_y": Constant(1.0, 0.5), "damping": Constant(0.01 / rate)}
 
     def update(self, s: Tensor, b: Tensor, state: State, refined: Tensor, c: Constants) -> State:
         w, p, a = state["w"], state["p"], s + refined
@@ -132,23 +197,30 @@ class ConjugateGradients(Solver):
 
 
 class Ridge(Solver):
-    """Each layer solves the problem afresh, with a λ of its own."""
+    """Each layer solves the problem afresh, with a λ of its own. A model may hold the solution as
+    w, or in every token, as u = λ(XᵀX + λI)⁻¹x and a residual."""
 
-    name, refined = "ridge", "damping"
+    own_name, refined = "ridge", "damping"
     lines = ("w = (XᵀX + {} I)⁻¹ Xᵀy",)
     body = ("w = np.linalg.solve(S + {} * I, b)",)
 
-    def constants(self, masked: MaskedPrompts) -> dict[str, Constant]:
-        return {"damping": Constant(0.03 / safe_rate(masked))}
+    @property
+    def is_afresh(self) -> bool:  # type: ignore[override]
+        return "misfit" not in self.refinements
+
+    @property
+    def registers(self) -> Sequence[Register]:
+        return replace(W, is_carried=False), Register("u", is_carried=False)
+
+    def by_layer(self, rate: float) -> dict[str, Constant]:
+        return {"damping": Constant(0.03 / rate)}
 
     def update(self, s: Tensor, b: Tensor, state: State, refined: Tensor, c: Constants) -> State:
-        return {"w": b / (s + refined + 1e-20)}
+        return {"w": b / (s + refined + 1e-20), "u": refined / (s + refined + 1e-20)}
 
-
-class LeastSquares(Ridge):
-    """A baseline, which is not fitted and does not compete."""
-
-    name = "ols"
+    def read(self, masked: MaskedPrompts, state: State, register: Register) -> Tensor:
+        """The state's `u` is only the factor by which x shrinks along each axis."""
+        return super().read(masked, state | {"u": state["u"] * masked.spectrum[3]}, register)
 
 
 SOLVERS = [GradientDescent(), Newton(), ConjugateGradients(), Ridge()]

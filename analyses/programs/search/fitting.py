@@ -1,151 +1,105 @@
-"""Fits a program's constants to every layer's answer lens at once, by Levenberg–Marquardt.
+"""Fits a program's constants to all its readings at once, by Levenberg–Marquardt.
 
-The loss is the mean log of the unexplained shares: of each layer's lens, with a free scale and
-intercept at each k, and of the model's answers as they are. Slopes are finite differences, each
-restarted at the layer whose constant moved, which costs less than a backward pass for each output.
+Slopes are finite differences, each restarted at the layer whose constant moved. That costs less
+than a backward pass for each output, and a user's rule need not be differentiable by torch.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from icl_lens.analyses.programs.rules.family import Constant, Program, State
-from icl_lens.analyses.programs.search.lenses import LensReadings
+from icl_lens.analyses.programs.rules.family import Constant, Program
+from icl_lens.analyses.programs.search.objective import RESOLUTION, Objective
+from icl_lens.stats.significance import Z_95
+from icl_lens.threads import stop_if_asked
 
-RESOLUTION = 1e-4
-"""Added to a share before its log is taken, so that rounding errors decide nothing."""
 NUDGE, LONGEST_MOVE = 2e-3, 1.0
-SMOOTHING = 2.0
-CARRIES_OVER, GROWTH_ERROR, GROWTH_WORTH = 0.98, 0.1, 1000
-"""For `Objective.prior`: the cosine at which one lens counts as reading two layers, the error
-expected in the log of the answer's growth, and the most answers that it is weighed against."""
+SMOOTHING, VAGUENESS = 2.0, 0.1
+"""The weights of two weak priors, in answers: that a constant is like its neighbours in depth,
+and, for intervals only, that it is within a few powers of e of where it is."""
 
 
-def log_loss(shares: Float[Tensor, "... reading"]) -> Tensor:
-    return (shares + RESOLUTION).log().mean(-1)
+@dataclass(frozen=True)
+class Slot:
+    """A number that the search moves: a constant, and the steps that share its value."""
+
+    name: str
+    steps: Sequence[int]
+    kind: Constant
+
+    def coordinate(self, program: Program) -> float:
+        """Returns what the search moves: the constant's log, or its asinh if it may be 0."""
+        value, unit = program.table[self.steps[0]][self.name], self.kind.unit
+        return math.log(value) if unit is None else math.asinh(value / unit)
+
+    def value(self, program: Program, move: float) -> float:
+        at, unit = min(max(self.coordinate(program) + move, -60), 60), self.kind.unit
+        return max(math.exp(at) if unit is None else unit * math.sinh(at), self.kind.least)
 
 
-def best_scale(answers: Tensor, lens: Tensor) -> Float[Tensor, "... 1 k"]:
-    """Returns the factor that brings `answers` nearest `lens`, both centred [..., batch, k]."""
-    return (answers * lens).sum(-2, True) / (answers.square().sum(-2, True) + 1e-20)
-
-
-def centred(values: Float[Tensor, "... batch k"]) -> Tensor:
-    return values - values.mean(-2, keepdim=True)
-
-
-class Objective:
-    """Measures how far programs with steps at `layers` are from one set of readings."""
-
-    def __init__(self, readings: LensReadings, layers: Sequence[int]) -> None:
-        self.masked, ks = readings.masked, list(readings.runner.ks)
-        self.ks = slice(ks[0], None) if ks[-1] - ks[0] < len(ks) else ks  # a slice is quicker
-        lenses = centred(readings.lenses[layers])
-        self.lenses = lenses / (lenses.square().sum((1, 2), True).sqrt() + 1e-20)
-        self.answers, self.size = readings.answers, readings.answers.norm() + 1e-20
-        self.growth = _first_growth(readings, layers)
-
-    def answers_of(self, states: Iterable[State]) -> Float[Tensor, "layer batch k"]:
-        """Returns the answers in all but the first of `states`."""
-        return self.masked.clip(torch.stack([state["answer"][:, self.ks] for state in states][1:]))
-
-    def errors(self, answers: Tensor) -> Float[Tensor, "reading value"]:
-        """Returns a row of errors for each of the last len(`answers`) lenses, and one for the
-        model's answers. Each is scaled so that its sum of squares is the unexplained share."""
-        moving, lenses = centred(answers), self.lenses[-len(answers) :]
-        last = (answers[-1:] - self.answers) / self.size
-        return torch.cat([best_scale(moving, lenses) * moving - lenses, last]).flatten(1)
-
-    def prior(self, answers: Tensor) -> float:
-        """Returns a weak prior on the first step's size, whose square is added to the loss.
-
-        A lens has no scale, so it cannot tell two steps of gradient descent from the same two in
-        the other order. Where a read-out carries over between layers, their sizes can.
-        """
-        if self.growth is None:
-            return 0.0
-        first, second = (float(answers[step].norm()) + 1e-20 for step in (0, 1))
-        surprise = math.asinh((math.log(second / first) - self.growth) / GROWTH_ERROR)
-        return surprise / math.sqrt(min(self.answers.numel(), GROWTH_WORTH))
-
-    def loss(self, program: Program) -> float:
-        answers = self.answers_of(program.states(self.masked))
-        return float(log_loss(self.errors(answers).square().sum(1))) + self.prior(answers) ** 2
-
-
-def _first_growth(readings: LensReadings, layers: Sequence[int]) -> float | None:
-    """Returns how the log of the answer's size grows from the first of `layers` to the second.
-    That is known only if the second layer's lens can read the first layer too."""
-    if len(layers) < 2:
-        return None
-    early = centred(readings.by_next_lens[layers[0]])
-    own, later = map(centred, readings.lenses[layers[:2]])
-    if torch.cosine_similarity(early, own, dim=0).mean() < CARRIES_OVER:
-        return None
-    return float(torch.log(later.norm() / early.norm()))
-
-
-def coordinate(value: float, kind: Constant) -> float:
-    """Returns what the search moves: a constant's log, or its asinh if it may be 0."""
-    return math.log(value) if kind.unit is None else math.asinh(value / kind.unit)
-
-
-Slot = tuple[str, range]
-"""A number that the search moves: a constant's name, and the steps that share its value."""
-
-
-def moved(program: Program, moves: Mapping[Slot, float], kinds: Mapping[str, Constant]) -> Program:
+def moved(program: Program, slots: Sequence[Slot], moves: Sequence[float]) -> Program:
     table = [dict(constants) for constants in program.table]
-    for (name, steps), move in moves.items():
-        kind = kinds[name]
-        at = coordinate(table[steps[0]][name], kind) + move
-        value = math.exp(at) if kind.unit is None else kind.unit * math.sinh(at)
-        for step in steps:
-            table[step][name] = max(value, kind.least)
+    for slot, move in zip(slots, moves, strict=True):
+        for step in slot.steps:
+            table[step][slot.name] = slot.value(program, move)
     return replace(program, table=table)
+
+
+def _slots(program: Program, objective: Objective) -> tuple[list[Slot], Tensor]:
+    """Returns the slots, and the curvature of the prior that ties neighbours in depth together.
+    With it, a constant that the readings do not determine stays ordinary."""
+    slots, ties, shared = list[Slot](), list[tuple[int, int]](), dict[str, Slot]()
+    for family, steps in program.spans:
+        for name, kind in family.constants(objective.masked).items():
+            if name in family.shared:
+                shared[name] = Slot(
+                    name, [*(shared[name].steps if name in shared else ()), *steps], kind
+                )
+            else:
+                ties += pairwise(range(len(slots), len(slots) + len(steps)))
+                slots += [Slot(name, [step], kind) for step in steps]
+    slots += shared.values()
+    same = torch.eye(len(slots), dtype=torch.float64)
+    jumps = same[[i for i, _ in ties]] - same[[j for _, j in ties]]
+    return slots, SMOOTHING * jumps.T @ jumps / objective.answers.numel()
 
 
 def improve(
     program: Program,
-    kinds: Mapping[str, Constant],
     objective: Objective,
     n_iterations: int,
     caution: float = 1e-2,
     enough: float = 3e-3,
 ) -> Program:
-    """Returns `program` at a loss no higher. `kinds` names the constants that may move.
+    """Returns `program` at a loss no higher, counting the prior.
 
-    A weak prior ties each constant to its neighbours in depth, so that one which the readings do
-    not determine stays ordinary. It stops once a step gains less than `enough`. `caution` is the
-    method's damping at first, and a start that is known to be near needs less.
+    It stops once a step gains less than `enough`. `caution` is the method's damping at first, and
+    a start that is known to be near needs less.
     """
-    steps, own = range(len(program.table)), [name for name in kinds if name not in program.shared]
-    slots = [(name, range(step, step + 1)) for step in steps for name in own]
-    same = torch.eye(len(slots), len(slots) + len(program.shared), dtype=torch.float64)
-    slots += [(name, steps) for name in program.shared]
-    one_answer, jumps = 1 / objective.answers.numel(), same[len(own) :] - same[: -len(own)]
-    stiffness = SMOOTHING * one_answer * jumps.T @ jumps
+    slots, stiffness = _slots(program, objective)
 
     def point(program: Program) -> Tensor:
-        return same.new_tensor([coordinate(program.table[at[0]][n], kinds[n]) for n, at in slots])
+        return stiffness.new_tensor([slot.coordinate(program) for slot in slots])
 
     def total(program: Program) -> float:
         return objective.loss(program) + float(point(program) @ stiffness @ point(program))
 
     loss = total(program)
     for _ in range(n_iterations):
-        curvature, slope = _linearise(program, slots, kinds, objective)
-        curvature, slope = curvature + stiffness, slope + stiffness @ point(program)
+        stop_if_asked()
+        curvature, pulls = _linearise(program, slots, objective)
+        curvature, slope = curvature + stiffness, pulls.sum(1) + stiffness @ point(program)
         # The floor keeps a constant that has no effect from wandering.
-        scale = curvature.diagonal() + 0.02 * curvature.diagonal().median() + one_answer
+        scale = curvature.diagonal() + 0.02 * curvature.diagonal().median()
+        scale += 1 / objective.answers.numel()
         for _ in range(6):
             move = -torch.linalg.solve(curvature + caution * scale.diag(), slope)
-            moves = move.clamp(-LONGEST_MOVE, LONGEST_MOVE).tolist()
-            trial = moved(program, dict(zip(slots, moves, strict=True)), kinds)
+            trial = moved(program, slots, move.clamp(-LONGEST_MOVE, LONGEST_MOVE).tolist())
             gain = loss - total(trial)
             if gain > 0:
                 break
@@ -158,23 +112,40 @@ def improve(
     return program
 
 
+def intervals(program: Program, objective: Objective) -> Iterator[tuple[int, str, float, float]]:
+    """Yields each step, constant and 95% interval of a program that was fitted to `objective`.
+
+    The variance is Huber's sandwich over pairs of prompts, with what the priors leave open. It
+    takes the rule and the lenses as given.
+    """
+    slots, stiffness = _slots(program, objective)
+    curvature, pulls = _linearise(program, slots, objective)
+    n_answers, pulls = objective.answers.numel(), pulls.unflatten(1, (-1, 2)).sum(2)
+    prior = stiffness + VAGUENESS / n_answers * torch.eye(len(slots))
+    inverse = torch.linalg.inv(curvature + prior)
+    variance = inverse @ (pulls @ pulls.T + prior / n_answers) @ inverse
+    for slot, error in zip(slots, variance.diagonal().sqrt().tolist(), strict=True):
+        low, high = (slot.value(program, sign * Z_95 * error) for sign in (-1, 1))
+        yield from ((step, slot.name, low, high) for step in slot.steps)
+
+
 def _linearise(
-    program: Program, slots: Sequence[Slot], kinds: Mapping[str, Constant], objective: Objective
-) -> tuple[Tensor, Tensor]:
-    """Returns the Gauss–Newton curvature and the slope of the loss, in the slots' moves."""
+    program: Program, slots: Sequence[Slot], objective: Objective
+) -> tuple[Float[Tensor, "slot slot"], Float[Tensor, "slot batch"]]:
+    """Returns half the Gauss–Newton curvature of the loss, and each prompt's part of half its
+    slope, in the slots' coordinates."""
     states = list(program.states(objective.masked))
-    answers = objective.answers_of(states)
-    errors = objective.errors(answers)
-    slopes = errors.new_zeros(len(errors), len(slots), errors.shape[1])
-    prior, priors = objective.prior(answers), slopes.new_zeros(len(slots)).double()
+    held = objective.held(states)
+    errors = objective.errors(program, held)
+    slopes = errors.new_zeros(len(errors), len(slots), *errors.shape[1:])
     for index, slot in enumerate(slots):
-        nudged, step = moved(program, {slot: NUDGE}, kinds), slot[1][0]
-        rest = replace(nudged, table=nudged.table[step:])
-        later = objective.answers_of(rest.states(objective.masked, first=states[step]))
-        slopes[step:, index] = objective.errors(later) - errors[step:]
-        if step < 2:
-            priors[index] = objective.prior(torch.cat([answers[:step], later[:2]])) - prior
-    weights = 1 / (errors.square().sum(1).double() + RESOLUTION)[:, None, None] / len(errors)
-    curvature = (weights * (slopes @ slopes.mT)).sum(0) + priors.outer(priors)
-    slope = (weights * (slopes @ errors[..., None])).sum(0)[:, 0] + priors * prior
-    return curvature.cpu() / NUDGE**2, slope.cpu() / NUDGE
+        nudged, first = moved(program, [slot], [NUDGE]), slot.steps[0]
+        last = slot.steps[-1] if program.families[first].is_afresh else len(program.layers) - 1
+        changed = islice(nudged.states(objective.masked, states[first], first), last - first + 2)
+        later = torch.cat([objective.held(changed), held[last + 2 :]])
+        slopes[first:, index] = objective.errors(nudged, later) - errors[first:]
+    weights = (len(errors) * (errors.square().sum((1, 2), True) + RESOLUTION)).rsqrt()
+    slopes *= weights[:, None] / NUDGE
+    curvature = (slopes.flatten(2) @ slopes.flatten(2).mT).double().sum(0)
+    pulls = slopes.mul_((weights * errors)[:, None]).sum((0, 2))
+    return curvature.cpu(), pulls.double().cpu()

@@ -1,19 +1,30 @@
-"""Answer lenses: linear read-outs of the model's final answer from the query at each layer."""
+"""What a program is fitted to: each layer's answer lens, the answers, and grafts.
 
-from dataclasses import dataclass
+An answer lens is a linear read-out of the model's final answer from the query at one layer. It
+shows what a layer holds, up to a scale. A graft shows what later layers use: the query's token
+takes its stream from a prompt with the same x and other labels, and the model runs on. Without
+grafts, gradient descent with momentum could not be told from plain steps of other sizes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from icl_lens.analyses.programs.rules.masked import MaskedPrompts
-from icl_lens.analyses.programs.search.runner import ModelRunner
+from icl_lens.analyses.programs.search.runner import ModelRunner, at_positions
+from icl_lens.models.inputs import chunks
+from icl_lens.models.restarts import Pass
 from icl_lens.probes.fit.ridge import Affine, Ridge
 from icl_lens.progress import track
 from icl_lens.tasks.prompts import Prompts
 
 INFORMATIVE = 0.03
 """The share of the model's answer that a lens must explain for a program to start there."""
+MOST_GRAFTS = 3
+"""The grafts of one prompt. The prompts take turns through the layers."""
 
 
 @dataclass(frozen=True)
@@ -23,21 +34,30 @@ class LensReadings:
     runner: ModelRunner
     prompts: Prompts
     masked: MaskedPrompts
-    answers: Float[Tensor, "batch k"]
-    lenses: Float[Tensor, "layer batch k"]
-    noise: Float[Tensor, "layer batch k"]
+    answers: Float[Tensor, "batch asked"]
+    lenses: Float[Tensor, "layer batch asked"]
+    noise: Float[Tensor, "layer batch asked"]
     """A draw of the error in each lens that comes from fitting it on finitely many prompts."""
-    by_next_lens: Float[Tensor, "layer batch k"]
-    """What the next layer's lens reads at each layer but the last."""
+    moves: Float[Tensor, "batch graft"]
+    """How far each of `masked.grafts` moves the last answer."""
 
     def __len__(self) -> int:
         return len(self.prompts)
 
-    def __getitem__(self, rows: slice | Tensor) -> "LensReadings":
-        prompts = self.prompts[rows]
-        masked = self.runner.masked(prompts)
-        parts = (part[:, rows] for part in (self.lenses, self.noise, self.by_next_lens))
-        return LensReadings(self.runner, prompts, masked, self.answers[rows], *parts)
+    def first(self, n_prompts: int) -> "LensReadings":
+        """Returns about so many of the readings, as whole pairs."""
+        rows, grafts = slice(n_prompts - n_prompts % 2), self.masked.grafts
+        masked = self.runner.masked(self.prompts[rows], None if grafts is None else grafts[rows])
+        parts = self.answers[rows], self.lenses[:, rows], self.noise[:, rows], self.moves[rows]
+        return LensReadings(self.runner, self.prompts[rows], masked, *parts)
+
+    def plain(self, rows: slice | Tensor) -> "LensReadings":
+        """Returns some of the readings, with one query and no grafts."""
+        runner, asked = replace(self.runner, n_queries=1), slice(len(self.runner.ks))
+        prompts = self.prompts[rows].prefix(runner.ks[-1])
+        lenses = (part[:, rows, asked] for part in (self.lenses, self.noise))
+        parts = self.answers[rows, asked], *lenses, self.moves[rows, :0]
+        return LensReadings(runner, prompts, runner.masked(prompts), *parts)
 
     def informative_layers(self) -> list[int]:
         """Returns the layers from the first whose lens is informative. The last always counts."""
@@ -73,17 +93,53 @@ class AnswerLenses:
             halves.append(ridge.solve())
         return cls(runner, halves)
 
-    def read(self, prompts: Prompts) -> LensReadings:
-        weight = (self.halves[0].weight + self.halves[1].weight) / 2
+    def at(
+        self, streams: Float[Tensor, "layer k batch d_model"]
+    ) -> Float[Tensor, "half layer batch k"]:
+        """Returns what each half reads from the queries' streams, given from layer 0 on."""
+        halves = (Affine(*(part[: len(streams)] for part in half)) for half in self.halves)
+        return torch.stack([half(streams)[..., 0].mT for half in halves])
 
-        def read(piece: Prompts) -> tuple[Tensor, Tensor, Tensor]:
-            answers, streams = self.runner.run(piece, self.runner.queries)
-            both = torch.stack([half(streams)[..., 0].mT for half in self.halves])
-            return answers, both, (streams[:-1] @ weight[1:])[..., 0].mT
+    def read(self, prompts: Prompts, layers: Sequence[int] = ()) -> LensReadings:
+        """Reads prompts with any number of queries. Given a program's `layers`, it also grafts at
+        all but the last, and the prompts must then come from `ModelRunner.pairs`."""
+        runner = replace(self.runner, n_queries=prompts.k + 1 - self.runner.ks[-1])
+        n_steps, n, each = max(0, len(layers) - 1), len(prompts), 2 if layers else 1
+        grafts = torch.arange(n * min(MOST_GRAFTS, n_steps), device=prompts.x.device)
+        grafts = (grafts % max(1, n_steps)).view(n, len(grafts) // n)
 
-        answers, halves, by_next = zip(*self.runner.in_passes(read, prompts), strict=True)
-        first, second = torch.cat(halves, dim=2)
-        masked = self.runner.masked(prompts)
+        def read(some: slice) -> tuple[Tensor, ...]:
+            rows = slice(each * some.start, each * some.stop)
+            single = runner.singly(prompts[rows])
+            run = runner.model.restarts.record(single.x, single.y)
+            streams, answers = at_positions(run.resid, runner.queries), run.answer[:, None]
+            if len(runner.ks) > 1:
+                answers = self.runner.resumed(single, len(run.resid) - 1, run.resid[-1])
+            both, moved = self.at(streams), _grafted(runner, run, grafts[rows], layers)
+            return (
+                answers.reshape(len(moved), -1),
+                both.reshape(*both.shape[:2], len(moved), -1),
+                moved,
+            )
+
+        pieces = chunks(n // each, each * runner.n_queries * len(runner.tokens))
+        answers, halves, moved = zip(*runner.model.restarts.each(read, pieces), strict=True)
+        masked, (first, second) = runner.masked(prompts, grafts), torch.cat(halves, dim=2)
+        intact = masked.clip(torch.cat(answers).float())
         both = masked.clip((first + second) / 2), masked.clip((first - second) / 2)
-        rest = torch.cat(answers), *both, torch.cat(by_next, dim=1)
-        return LensReadings(self.runner, prompts, masked, *rest)
+        moves = masked.clip(torch.cat(moved)) - intact[:, -1:]
+        return LensReadings(runner, prompts, masked, intact, *both, moves)
+
+
+def _grafted(
+    runner: ModelRunner, run: Pass, grafts: Int[Tensor, "batch graft"], layers: Sequence[int]
+) -> Float[Tensor, "batch graft"]:
+    """Returns the last query's answer, with its stream from the other prompt of the pair."""
+    answers, query = torch.zeros_like(grafts, dtype=torch.float32), runner.tokens.query
+    for step in grafts.unique().tolist():
+        rows, columns = (grafts == step).nonzero().T
+        ours, theirs = (runner.n_queries * (one + 1) - 1 for one in (rows, rows ^ 1))
+        stream = run.resid[layers[step]][theirs, query]
+        moved = runner.model.restarts.rerun(run[ours], layers[step], query, stream[None])
+        answers[rows, columns] = moved[0].float()
+    return answers

@@ -1,7 +1,7 @@
 """Draws the prompts on which programs are compared with a model, and runs the model on them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -30,10 +30,18 @@ class ModelRunner:
     model: Model
     ks: Sequence[int]
     seed: int
+    n_queries: int = 1
+    """How many queries follow the last example. A program answers them all for the price of one,
+    so a model that takes one k is asked several, each in a pass of its own."""
 
     @property
     def n_points(self) -> int:
-        return self.ks[-1] + 1
+        return self.ks[-1] + self.n_queries
+
+    @property
+    def asked(self) -> list[int]:
+        """The points whose answers are compared."""
+        return [*self.ks[:-1], *range(self.ks[-1], self.n_points)]
 
     @property
     def tokens(self) -> TokenMap:
@@ -54,11 +62,38 @@ class ModelRunner:
         prompts = task.sample(n_prompts, self.n_points, generator).to(self.model.device)
         return task.held_out(prompts, n_scoring, generator) if n_scoring else prompts
 
-    def masked(self, prompts: Prompts) -> MaskedPrompts:
-        seen = torch.tensor([self.tokens[position].n_labels for position in self.tokens.inputs])
-        sees = torch.arange(self.n_points) < seen[:, None]
-        x = prompts.x.float().mT.contiguous().mT  # expressions want the points adjacent in memory
-        return MaskedPrompts(x, prompts.y.float(), sees.to(x))
+    def pairs(self, purpose: str, n_prompts: int, is_scored: bool = False) -> Prompts:
+        """Returns new prompts, of which each odd one has the x of the one before, and new labels.
+
+        If the query's token carries the last label, that label stays as it is.
+        """
+        n, task, k = n_prompts // 2, self.model.task, self.ks[-1]
+        first = self.prompts(purpose, n, n * is_scored)
+        generator = seeded(self.seed, "programs", purpose, "labels")
+        second = (task.scoring if is_scored else task).label(first.x.cpu(), generator)
+        second = second.to(self.model.device)
+        if self.tokens[self.tokens.query].label_of is not None:
+            is_kept = torch.arange(self.n_points, device=first.y.device) == k - 1
+            second = replace(second, y=first.y.where(is_kept, second.y))
+        return first.followed_by(second)[torch.arange(2 * n).view(2, n).T.flatten()]
+
+    def singly(self, prompts: Prompts) -> Prompts:
+        """Returns a prompt for each query of each of `prompts`, with that query alone."""
+        k = self.ks[-1]
+        points = [[*range(k), query] for query in range(k, self.n_points)]
+        parts = prompts.x, prompts.y, prompts.clean
+        x, y, clean = (part[:, points].flatten(0, 1) for part in parts)
+        return Prompts(x, y, clean)
+
+    def masked(self, prompts: Prompts, grafts: Tensor | None = None) -> MaskedPrompts:
+        """Returns `prompts` for a program, with a copy of the last query for each graft."""
+        n, k = self.n_points, self.ks[-1]
+        points = [*range(n), *[n - 1] * (0 if grafts is None else grafts.shape[1])]
+        seen = [self.tokens[self.tokens.inputs[min(point, k)]].n_labels for point in points]
+        sees = torch.arange(len(points)) < torch.tensor(seen)[:, None]
+        # Expressions want the points adjacent in memory.
+        x = prompts.x[:, points].float().mT.contiguous().mT
+        return MaskedPrompts(x, prompts.y[:, points].float(), sees.to(x), grafts)
 
     def groups(self, n_prompts: int) -> list[slice]:
         """Returns slices of a few passes each, which can run side by side and fit in memory."""
@@ -92,9 +127,16 @@ class ModelRunner:
         """Returns the answers, and every layer's stream at `positions`, from one pass."""
         layers = range(self.model.n_layers + 1)
         streams, answers = self.model.restarts.watched(prompts.x, prompts.y, layers)
-        at_positions = [resid[:, positions].flatten(2).transpose(0, 1).float() for resid in streams]
-        return self._asked(prompts, answers), torch.stack(at_positions)
+        return self._asked(prompts, answers), at_positions(streams, positions)
 
     def _asked(self, prompts: Prompts, answers: Tensor) -> Float[Tensor, "batch k"]:
         """Returns those of one pass's answers that follow `ks` examples."""
         return self.masked(prompts).clip(answers[:, self.ks if self.is_causal else [-1]].float())
+
+
+def at_positions(
+    streams: Sequence[Resid], positions: Sequence[int]
+) -> Float[Tensor, "layer position batch d_model"]:
+    return torch.stack(
+        [resid[:, positions].flatten(2).transpose(0, 1).float() for resid in streams]
+    )

@@ -7,55 +7,74 @@ from jaxtyping import Float
 from torch import Tensor
 
 from icl_lens.analyses.programs.rules.family import Program
-from icl_lens.analyses.programs.search.fitting import best_scale, centred, log_loss
 from icl_lens.analyses.programs.search.lenses import LensReadings
+from icl_lens.analyses.programs.search.objective import Objective, centred, log_loss
 from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.stats.estimate import Estimate
 
 Values = Float[Tensor, "... batch k"]
 
 
-def _mean(values: Values) -> Estimate:
+def mean(values: Values) -> Estimate:
     return Estimate.mean(values.mean(-1).movedim(-1, 0))
 
 
 def share(part: Values, whole: Values) -> Estimate:
     """Returns the ratio of two mean squares."""
-    return _mean(part.square()).apply(lambda a, b: a / (b + 1e-30), _mean(whole.square()))
+    return mean(part.square()).apply(lambda a, b: a / (b + 1e-30), mean(whole.square()))
 
 
 def correlation(a: Values, b: Values) -> Estimate:
     """Returns the correlation of values whose means are 0. It is 0 where either does not vary."""
-    sizes = _mean(a * a), _mean(b * b)
-    return _mean(a * b).apply(lambda ab, aa, bb: ab / (aa * bb + 1e-60).sqrt(), *sizes)
+    sizes = mean(a * a), mean(b * b)
+    return mean(a * b).apply(lambda ab, aa, bb: ab / (aa * bb + 1e-60).sqrt(), *sizes)
 
 
 def spd(differences: Values, runner: ModelRunner) -> Estimate:
     """Returns the squared prediction difference: their mean square, over the task's scale."""
-    return _mean(differences.square() / runner.model.task.error_scale)
+    return mean(differences.square() / runner.model.task.error_scale)
+
+
+def entry(estimate: Estimate, index: int | slice) -> Estimate:
+    return estimate.apply(lambda values: values[..., index])
+
+
+def by_pair(values: Values) -> Values:
+    """Puts prompts 2i and 2i + 1 in one row, since with the same x they are not independent."""
+    return values.unflatten(-2, (-1, 2)).flatten(-2)
 
 
 @dataclass(frozen=True)
 class Score:
     program: Program
-    lenses: Estimate
-    """The unexplained share of the answer lens at each of the program's layers."""
-    answers: Estimate
-    """The unexplained share of the model's answers, with no free scale."""
+    shares: Estimate
+    """The unexplained share of each layer's lens, of the answers, and of any grafts."""
     spd: Estimate
 
     @property
+    def lenses(self) -> Estimate:
+        return entry(self.shares, slice(len(self.program.layers)))
+
+    @property
+    def answers(self) -> Estimate:
+        return entry(self.shares, len(self.program.layers))
+
+    @property
     def loss(self) -> Estimate:
-        """The mean log of all those shares."""
-        shares = self.lenses.apply(lambda a, b: torch.cat([a, b[..., None]], dim=-1), self.answers)
-        return shares.apply(log_loss)
+        return self.shares.apply(log_loss)
 
 
 def score(program: Program, fit: LensReadings, test: LensReadings) -> Score:
-    """Scores `program` on `test`. Only the free scale of each lens is taken from `fit`."""
-    ks, layers = fit.runner.ks, list(program.layers)
-    scale = best_scale(centred(program.answers(fit.masked)[..., ks]), centred(fit.lenses[layers]))
-    answers, lenses = program.answers(test.masked)[..., ks], centred(test.lenses[layers])
-    miss = answers[-1] - test.answers
-    on_lenses = share(scale * centred(answers) - lenses, lenses)
-    return Score(program, on_lenses, share(miss, test.answers), spd(miss, test.runner))
+    """Scores `program` on `test`. Only the mix that matches each lens is taken from `fit`."""
+    layers, n_asked = list(program.layers), test.answers.shape[1]
+    known, asked = Objective(fit, layers), Objective(test, layers)
+    sizes = [centred(one.lenses[layers]).square().sum((1, 2)).sqrt() + 1e-20 for one in (fit, test)]
+    mix = known.mix(known.values(program, known.held(program.states(fit.masked))))
+    mix = mix * (sizes[0] / sizes[1])[:, None, None, None]
+    errors = asked.errors(program, asked.held(program.states(test.masked)), mix).mT
+    answers = (asked.answers / asked.size).expand(len(errors) - len(layers), -1, -1)
+    whole = torch.cat([asked.lenses, answers]).mT * (n_asked / errors.shape[2]) ** 0.5
+    miss = errors[len(layers), :, :n_asked] * asked.size
+    if test.moves.numel():
+        errors, whole, miss = map(by_pair, (errors, whole, miss))
+    return Score(program, share(errors, whole), spd(miss, test.runner))

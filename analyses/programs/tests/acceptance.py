@@ -1,15 +1,15 @@
-"""The four tests that a program must pass, their thresholds, and the verdicts that follow.
+"""The five tests that a program must pass, their thresholds, and the verdicts that follow.
 
-Each of the three distances is three times the largest that the true program had among 16 imperfect
-planted models, to two decimals. docs/extraction.md has the figures.
+docs/extraction.md says where each threshold comes from.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from icl_lens.analyses.programs.search.scores import Score
+from icl_lens.analyses.programs.search.scores import Score, entry
+from icl_lens.analyses.programs.tests.edits import Moves
+from icl_lens.analyses.programs.tests.inside import Inside
 from icl_lens.analyses.programs.tests.state import Decoded
-from icl_lens.analyses.programs.tests.stitching import Stitch
 from icl_lens.stats.estimate import Estimate
 from icl_lens.stats.significance import threshold
 
@@ -17,15 +17,16 @@ LENS = 0.35
 """The largest unexplained share of any layer's answer lens."""
 ANSWERS = 0.03
 """The unexplained share of the model's answers."""
-STITCHED = 0.04
-"""The largest share of the answers that stitching at any layer changes."""
 TIE = 0.02
-"""A program is beaten only if its mean log distance is surely this much above the best's."""
+"""A program is beaten only if its mean log distance is surely this much above a rival's."""
 ABOVE_FLOOR = 0.05
 """The R² by which a part of the state must beat its floors, as for any probe."""
-
-TESTS = ("answers", "lenses", "rivals", "state", "stitching")
-"""The first two are the halves of the first test."""
+RECOVERED = 0.8
+"""The least share, of what stitching `none` changes, that a program must leave unchanged."""
+ALIKE, SLOPE = 0.5, 2.0
+"""Edits' moves must correlate surely above the first, with a slope within this factor of 1."""
+NO_MOVE = 0.1
+"""If a program predicts no move, the model's must be below this share of a stepping rival's."""
 
 
 @dataclass(frozen=True)
@@ -36,50 +37,96 @@ class Outcome:
     passed: bool
 
 
+@dataclass(eq=False)
+class Entry:
+    """One program, and what has been found out about it so far."""
+
+    score: Score
+    outcomes: list[Outcome] = field(default_factory=list)
+    inside: Inside | None = None
+
+    @property
+    def name(self) -> str:
+        return self.score.program.name
+
+    @property
+    def n_failed(self) -> int:
+        return sum(not outcome.passed for outcome in self.outcomes)
+
+    @property
+    def standing(self) -> tuple[bool, int, float]:
+        """Sorts first those that took every test, then those that fail fewest, then the nearest."""
+        return self.inside is None, self.n_failed, size(self.score.loss)
+
+
 def first_two_tests(score: Score, ranked: Sequence[Score]) -> list[Outcome]:
-    """Tests the distances, and their mean log ratio to the best program's, paired over prompts."""
-    worst, gap = int(score.lenses.value.argmax()), score.loss - ranked[0].loss
+    """Tests the distances, and their mean log ratio to those of the best program, paired over
+    prompts. A variant of the same name is no rival."""
+    best = next(one for one in ranked if one is score or one.program.name != score.program.name)
+    worst, gap = entry(score.lenses, int(score.lenses.value.argmax())), score.loss - best.loss
     return [
-        _at_most("answers", score.answers, ANSWERS),
-        _at_most("lenses", score.lenses.apply(lambda shares: shares[..., worst]), LENS),
-        Outcome("rivals", gap, TIE, _least(gap, len(ranked)) <= TIE),
+        Outcome("answers", score.answers, ANSWERS, size(score.answers) <= ANSWERS),
+        Outcome("lenses", worst, LENS, size(worst) <= LENS),
+        Outcome("rivals", gap, TIE, least(gap, len(ranked)) <= TIE),
     ]
 
 
-def state_is_there(found: Sequence[Decoded]) -> Outcome:
-    """Tests R² above the floors, in the mean over layers, for the weakest part at its best role."""
-    margins: dict[str, list[Estimate]] = {}
-    for one in found:
-        margins.setdefault(one.part, []).append(one.above_floor)
-    weakest = min((max(roles, key=_size) for roles in margins.values()), key=_size)
-    return Outcome("state", weakest, ABOVE_FLOOR, _least(weakest, len(found)) > ABOVE_FLOOR)
+def last_three_tests(inside: Inside, stepping: Inside | None) -> Iterator[Outcome]:
+    """`stepping` is the nearest program that predicts moves of the examples' edits, if any does."""
+    margins = [(one, one.mean_above_floor) for one in inside.states]
+    yield state_is_there(margins, inside.stitched.moved)
+    needed = inside.stitched.needed
+    recovered = inside.stitched.recovered.apply(lambda by_layer: by_layer[..., needed].mean(-1))
+    yield Outcome("stitching", recovered, RECOVERED, size(recovered) >= RECOVERED)
+    if inside.edits:
+        by_register: dict[str, list[Moves]] = {}
+        for (register, _), moves in inside.edits.items():
+            by_register.setdefault(register.name, []).append(moves)
+        yield from edits_carry([Moves.pooled(moves) for moves in by_register.values()])
+    elif stepping:
+        yield stays_still(Moves.pooled(list(stepping.edits.values())))
 
 
-def stands_in(stitches: Sequence[Stitch]) -> Outcome:
-    return _at_most("stitching", max((one.share for one in stitches), key=_size), STITCHED)
+def state_is_there(margins: Sequence[tuple[Decoded, Estimate]], like: Estimate) -> Outcome:
+    """Tests the weakest register that is carried, at the role of token where it is best."""
+    by_register: dict[str, list[Estimate]] = {}
+    for one, margin in margins:
+        if one.register.is_carried:
+            by_register.setdefault(one.register.name, []).append(margin)
+    nothing = like.apply(lambda values: 0 * values[..., 0])
+    weakest = min(
+        (max(roles, key=size) for roles in by_register.values()), key=size, default=nothing
+    )
+    return Outcome("state", weakest, ABOVE_FLOOR, least(weakest, len(margins)) > ABOVE_FLOOR)
 
 
-def verdicts(scores: Sequence[Score], outcomes: Mapping[str, list[Outcome]]) -> dict[str, str]:
+def edits_carry(moves: Sequence[Moves]) -> list[Outcome]:
+    """Tests the lowest correlation among `moves`, and the slope that is furthest from 1."""
+    alike = min((one.correlation for one in moves), key=lambda each: least(each, len(moves)))
+    slope = max((one.slope for one in moves), key=lambda s: max(size(s), 1 / max(size(s), 1e-9)))
+    return [
+        Outcome("edits", alike, ALIKE, least(alike, len(moves)) > ALIKE),
+        Outcome("edit_slope", slope, SLOPE, 1 / SLOPE <= size(slope) <= SLOPE),
+    ]
+
+
+def stays_still(rivals: Moves) -> Outcome:
+    return Outcome("no_move", rivals.size, NO_MOVE, size(rivals.size) < NO_MOVE)
+
+
+def verdicts(entries: Sequence[Entry]) -> dict[str, str]:
     """Of the programs that pass every test, the one with the fewest constants is accepted, or the
     nearest if several have as few. The rest of them tie."""
-    sound = [s for s in scores if n_passed(outcomes[s.program.name]) == len(TESTS)]
-    sound.sort(key=lambda score: (score.program.n_constants, _size(score.loss)))
-    result = {score.program.name: "rejected" for score in scores}
-    return result | {s.program.name: "ties" if i else "accepted" for i, s in enumerate(sound)}
+    sound = [one for one in entries if one.inside and not one.n_failed]
+    sound.sort(key=lambda one: (one.score.program.n_constants, size(one.score.loss)))
+    result = {one.name: "rejected" for one in entries}
+    return result | {one.name: "ties" if i else "accepted" for i, one in enumerate(sound)}
 
 
-def n_passed(outcomes: Sequence[Outcome]) -> int:
-    return sum(outcome.passed for outcome in outcomes)
-
-
-def _at_most(test: str, value: Estimate, limit: float) -> Outcome:
-    return Outcome(test, value, limit, _size(value) <= limit)
-
-
-def _size(estimate: Estimate) -> float:
+def size(estimate: Estimate) -> float:
     return float(estimate.value)
 
 
-def _least(estimate: Estimate, n_tests: int) -> float:
+def least(estimate: Estimate, n_tests: int) -> float:
     """Returns a lower confidence bound, with a correction for `n_tests` tests."""
     return float(estimate.value - threshold(n_tests) * estimate.resamples.std())

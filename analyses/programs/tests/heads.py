@@ -1,52 +1,105 @@
-"""Which attention head does a program's step? Correlates its scores with the program's aᵢⱼ."""
+"""Which attention head does a program's step?
+
+A head is named if its scores follow the program's, and then tested: without it, the lenses should
+move as the program's answers do without that step.
+"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from icl_lens.analyses.programs.rules.family import Program
-from icl_lens.analyses.programs.rules.grammar import Rule
-from icl_lens.analyses.programs.search.runner import ModelRunner
+from icl_lens.analyses.programs.rules.written import Rule
+from icl_lens.analyses.programs.search.lenses import AnswerLenses
+from icl_lens.analyses.programs.search.objective import centred
+from icl_lens.analyses.programs.search.runner import ModelRunner, at_positions
 from icl_lens.analyses.programs.search.scores import correlation
 from icl_lens.analyses.programs.tests.traces import by_role, for_each_point
 from icl_lens.models.heads import Component
 from icl_lens.models.inputs import chunks
 from icl_lens.storage.journal import Row
+from icl_lens.tasks.prompts import Prompts
 from icl_lens.tasks.tokens import Token
 
+HEAD_MATCH = 0.7
+"""The correlation at which a head's scores count as the program's: half of their variance."""
 
-def head_rows(runner: ModelRunner, program: Program, n_prompts: int) -> Iterator[Row]:
+
+def head_rows(lenses: AnswerLenses, program: Program, n_prompts: int) -> Iterator[Row]:
     """Yields a row for each head and `source`, which is the token of example j that it attends to.
 
-    `plain` is the same correlation with xᵢ·xⱼ, which needs no program.
+    `plain` is the same correlation with xᵢ·xⱼ, which needs no program. Where one head of a layer
+    matches, all of that layer's are ablated, so that the others are its control.
     """
-    family, model = program.family, runner.model
+    runner, model = lenses.runner, lenses.runner.model
     hooks = {i: scores_hook(i) for i in program.layers if i}
-    if not isinstance(family, Rule) or not set(hooks.values()) <= set(model.hook_dict):
+    if not set(hooks.values()) <= set(model.hook_dict):
         return
     prompts = runner.prompts("heads", n_prompts)
     masked = runner.masked(prompts)
     sees = masked.sees[runner.ks, :-1]
     plain = _varying((masked.x @ masked.x.mT)[:, runner.ks, :-1], sees)
-    states = program.states(masked)
     kept: dict[int, list[Tensor]] = {layer: [] for layer in hooks}
     for piece in (prompts[rows] for rows in chunks(len(prompts), len(runner.tokens))):
         _, cache = model.run_with_cache(piece.x, piece.y, names_filter=list(hooks.values()))
         for layer, hook in hooks.items():
             kept[layer].append(cache[hook][:, :, runner.queries].float())
-    for layer, state, constants in zip(program.layers, states, program.table, strict=False):
-        if layer not in hooks or not any(map(constants.get, family.rates)):
+    for step, (layer, state) in enumerate(
+        zip(program.layers, program.states(masked), strict=False)
+    ):
+        family, rows = program.families[step], list[tuple[Component, Row]]()
+        if layer not in hooks or program.is_idle(step) or not isinstance(family, Rule):
             continue
-        a = _varying(family.weights(masked, state, constants)[:, runner.ks, :-1], sees)
+        own = _varying(family.scores(masked, state, program.table[step])[:, runner.ks], sees)
         for source, positions in sources(runner).items():
             scores = _varying(torch.cat(kept[layer])[..., positions], sees).transpose(0, 1)
             rivals = correlation(scores, plain.expand_as(scores)).value.tolist()
-            matches = correlation(scores, a.expand_as(scores)).columns("correlation")
+            matches = correlation(scores, own.expand_as(scores)).columns("correlation")
             for head, (row, rival) in enumerate(zip(matches, rivals, strict=True)):
-                where = {"layer": layer, "site": Component(layer - 1, head).name, "source": source}
-                yield {"program": program.name, **where, **row, "plain": rival}
+                rows.append((Component(layer - 1, head), {"source": source, **row, "plain": rival}))
+        heads = list(dict.fromkeys(head for head, _ in rows))
+        is_named = any(abs(row["correlation"]) > HEAD_MATCH for _, row in rows)
+        ablated = _ablated(lenses, program, step, heads, prompts) if is_named else {}
+        for component, row in rows:
+            where = {"program": program.name, "layer": layer, "site": component.name}
+            yield where | row | ablated.get(component, {})
+
+
+def _ablated(
+    lenses: AnswerLenses, program: Program, step: int, heads: Sequence[Component], prompts: Prompts
+) -> dict[Component, Row]:
+    """Gives each head its mean output, and correlates the moves of that layer's lens and the next
+    with the program's, without that step. A step of u shows only in the next."""
+    runner, model, masked = lenses.runner, lenses.runner.model, lenses.runner.masked(prompts)
+    table, steps = list(program.table), slice(step, step + 2)
+    table[step] = {
+        n: 0.0 if n in program.families[step].rates else v for n, v in table[step].items()
+    }
+    moves = replace(program, table=table).answers(masked) - program.answers(masked)
+    predicted = centred(torch.cat(list(moves[steps][..., runner.ks]), dim=1))
+    layers, passes = list(program.layers[steps]), chunks(len(prompts), len(runner.tokens))
+
+    def read() -> Tensor:
+        def stream(piece: Prompts) -> Tensor:
+            return at_positions(
+                model.restarts.residuals(piece.x, piece.y, range(layers[-1] + 1)), runner.queries
+            )
+
+        streams = torch.cat([stream(prompts[rows]) for rows in passes], dim=2)
+        values = masked.clip(lenses.at(streams).mean(0)[layers])
+        return torch.cat(list(values), dim=1)
+
+    first = prompts[passes[0]]
+    outputs = model.run_with_cache(first.x, first.y, names_filter=heads[0].hook)[1][heads[0].hook]
+    intact, found = read(), {}
+    for head in heads:
+        with model.hooks(fwd_hooks=[head.replaced_by(outputs.mean(0))]):
+            alike = correlation(predicted, centred(read() - intact))
+        [found[head]] = alike.columns("ablated", "ablated_")
+    return found
 
 
 def scores_hook(layer: int) -> str:
@@ -55,7 +108,7 @@ def scores_hook(layer: int) -> str:
 
 def sources(runner: ModelRunner) -> dict[str, list[int]]:
     """Returns the position of every example, for each kind of token that holds all of them."""
-    kinds: dict[str, Sequence[Token]] = {**by_role(runner.tokens)}
+    kinds: dict[str, Sequence[Token]] = {**by_role(runner.tokens, runner.model.layout)}
     for tokens in for_each_point(runner.tokens, runner.tokens.tokens)[1:]:
         kinds["next"] = tokens
     found = {name: {t.point: t.position for t in tokens} for name, tokens in kinds.items()}

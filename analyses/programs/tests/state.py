@@ -12,10 +12,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from icl_lens.analyses.programs.rules.family import Program
+from icl_lens.analyses.programs.rules.family import ANSWER, Program, Register
 from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.analyses.programs.search.scores import share
-from icl_lens.analyses.programs.tests.traces import Trace, by_role, for_each_point, own_input
+from icl_lens.analyses.programs.tests.traces import Trace, at_tokens, by_role, own_input
 from icl_lens.models.interface import Model
 from icl_lens.probes.fit.ridge import Ridge
 from icl_lens.probes.floors.twins import ceiling
@@ -31,7 +31,7 @@ UNCHANGED = 1e-4
 class Decoded:
     """How well one register, or the answer, is decoded from the tokens of one role."""
 
-    part: str
+    register: Register
     role: str
     layers: list[int]
     r2: Estimate
@@ -39,7 +39,11 @@ class Decoded:
     untrained: Estimate
     """The same for the untrained twin that does best."""
     above_floor: Estimate
-    """The R² less the twins' ceiling, in the mean over layers, paired over prompts."""
+    """The R² less the twins' ceiling, paired over prompts."""
+
+    @property
+    def mean_above_floor(self) -> Estimate:
+        return self.above_floor.apply(lambda by_layer: by_layer.mean(-1))
 
 
 class StateTest:
@@ -49,14 +53,13 @@ class StateTest:
         self.n_fit = 2 * n_prompts // 3
         prompts = runner.prompts("decode", n_prompts, n_prompts - self.n_fit)
         self.masked, self.tokens, self.roles = runner.masked(prompts), list[Token](), {}
-        for name, tokens in by_role(runner.tokens).items():
+        for name, tokens in by_role(runner.tokens, runner.model.layout).items():
             # The later half of the context, where the program has had examples to work on.
             late = [token for token in tokens if 2 * token.n_labels >= runner.ks[-1]]
             some = late[:: -max(1, len(late) // TOKENS_PER_ROLE)][:TOKENS_PER_ROLE]
             self.roles[name] = slice(len(self.tokens), len(self.tokens) + len(some))
             self.tokens += some
-        inputs = [own_input(self.masked, t) for t in for_each_point(runner.tokens, self.tokens)]
-        self.inputs, self.streams = torch.cat(inputs, dim=-1), []
+        self.inputs, self.streams = own_input(self.masked, runner.tokens, self.tokens), []
         positions = [token.position for token in self.tokens]
         for model in (runner.model, *twins):
             layers = replace(runner, model=model).streams(prompts, positions)
@@ -69,10 +72,10 @@ class StateTest:
     def __call__(self, program: Program) -> Iterator[Decoded]:
         """Decodes each register that `program` changes, and its answer, at each role."""
         trace = Trace(program, self.masked)
-        for register in trace.values:
+        for register in (*program.registers, ANSWER):
             targets = {}
             for step, layer in enumerate(program.layers[: -1 if register.acts_later else None]):
-                values = trace.at(register, step, self.tokens)
+                values = at_tokens(trace.after(step), register, self.tokens)
                 rest = self._less_own_input(values)
                 if rest.square().mean() > UNCHANGED * values.square().mean():
                     targets[layer] = rest
@@ -82,9 +85,9 @@ class StateTest:
                 best = max(twins, key=lambda r2: float(r2.value.mean()), default=nothing)
                 means = [max(0, float(r2.value.mean())) for r2 in twins or [nothing]]
                 headroom = ceiling(means, len(self.roles)) - max(means)
-                lead = own.apply(lambda r2, twin: r2.mean(-1) - twin.mean(-1).clamp(min=0), best)
+                lead = own.apply(lambda r2, twin: r2 - twin.clamp(min=0), best)
                 lead = lead.apply(partial(torch.sub, other=headroom))
-                yield Decoded(register.name, name, list(targets), own, best, lead)
+                yield Decoded(register, name, list(targets), own, best, lead)
 
     def _r2(self, streams: Sequence[Tensor], targets: dict[int, Tensor], where: slice) -> Estimate:
         stream = torch.stack([streams[layer][where] for layer in targets]).transpose(1, 2)

@@ -35,8 +35,19 @@ def result_table(name: str, table: pd.DataFrame) -> pd.DataFrame:
     """Updates a table of a result folder.
 
     A sweep used not to record how many seeds its grid had, so those that finished are counted.
+    A program's rule used to follow from its name, and from the refinements that were not 0.
     """
+    if name == "programs" and table["parts"].isna().all():
+        return table.assign(parts=table.apply(_parts, axis=1))
     if name == "models":
         n_finished = table.groupby("variant")["seed"].transform("nunique")
         return table.assign(n_seeds=table["n_seeds"].fillna(n_finished))
     return table
+
+
+def _parts(row: pd.Series) -> str | None:
+    codes = {"gd": "xx/1", "gd++": "uu/1", "gram-schmidt": "uu/uu", "gram-schmidt-ux": "uu/ux"}
+    refinements = [n for n in ("crowding", "decay", "growth", "misfit", "r_weight") if row[n]]
+    if "/" in (code := codes.get(row["program"], row["program"])):
+        return " ".join([code, "product", "linear", *refinements])
+    return " ".join([code, *refinements]) if code in ("batch-gd", "newton", "cg", "ridge") else None

@@ -26,6 +26,9 @@ class TableSpec:
     A `?` marks a column that older files lack. `own` defines those that `COLUMNS` does not.
     """
 
+    is_open = False
+    """Whether rows may add columns of their own, after those of `layout`."""
+
     def __init__(self, name: str, meaning: str, layout: str, /, **own: Column) -> None:
         self.name, self.meaning = name, meaning
         words = {word.strip("*?"): word for word in layout.split()}
@@ -50,9 +53,10 @@ class TableSpec:
 
     def make(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Returns new rows in this table's order of columns and types. Absent columns are blank."""
-        if unknown := set(rows) - set(self.columns):
+        unknown = [name for name in rows if name not in self.columns]
+        if unknown and not self.is_open:
             raise ValueError(f"The table {self.name} has no column {sorted(unknown)}.")
-        table = self._typed(rows.reindex(columns=list(self.columns)))
+        table = self._typed(rows.reindex(columns=[*self.columns, *unknown]))
         if table.duplicated(self.keys).any():
             raise ValueError(f"Rows of the table {self.name} repeat their keys, {self.keys}.")
         return table

@@ -1,0 +1,162 @@
+"""Do later layers carry a change on as the program does? The fifth test of a program.
+
+One register of one point is changed after a layer: in the program, and through the encoder in the
+model. Only this shows that later layers take the step, and do not start again from x and y.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from icl_lens.analyses.programs.rules.family import ANSWER, LAST_STEP, Register, U
+from icl_lens.analyses.programs.search.runner import ModelRunner
+from icl_lens.analyses.programs.search.scores import correlation, mean, share
+from icl_lens.analyses.programs.tests.encoders import Encoders
+from icl_lens.analyses.programs.tests.traces import SQUASHED, Held, Trace
+from icl_lens.seeds import seeded
+from icl_lens.stats.estimate import Estimate
+from icl_lens.storage.journal import Row
+from icl_lens.tasks.prompts import Prompts
+
+SIZE = 0.5
+"""A register goes this far toward its value in another prompt."""
+STILL = 1e-7
+"""Answers that move by less than this share of their mean square were only rounded differently."""
+Place = tuple[Register, int]
+"""A register and a layer."""
+
+
+class Moves(NamedTuple):
+    """How far some edits move the later answers."""
+
+    predicted: Float[Tensor, "batch answer"]
+    found: Float[Tensor, "batch answer"]
+
+    @classmethod
+    def pooled(cls, moves: Sequence["Moves"]) -> "Moves":
+        """Puts edits side by side, so that each counts by the size of its moves."""
+        return cls(*(torch.cat(part, dim=1) for part in zip(*moves, strict=True)))
+
+    @property
+    def correlation(self) -> Estimate:
+        return correlation(self.predicted, self.found)
+
+    @property
+    def slope(self) -> Estimate:
+        products, squares = mean(self.predicted * self.found), mean(self.predicted.square())
+        return products.apply(lambda a, b: a / (b + 1e-30), squares)
+
+    @property
+    def size(self) -> Estimate:
+        """The model's mean squared move over the program's."""
+        return share(self.found, self.predicted)
+
+    def miss(self, is_still: bool = False) -> Estimate:
+        """Returns the share of both squared moves that is left by the prediction, or with
+        `is_still` by a program that predicts no move."""
+        left = self.found if is_still else self.found - self.predicted
+        return share(left, self.found.hypot(self.predicted))
+
+
+def edit_rows(name: str, edits: dict[Place, Moves]) -> Iterator[Row]:
+    for (register, layer), moves in edits.items():
+        row = {"program": name, "layer": layer, "part": register.name}
+        row |= {**moves.correlation.columns("correlation")[0], "size": float(moves.size.value)}
+        yield row | moves.slope.columns("slope", "slope_")[0]
+
+
+class Editor:
+    """Collects, for one group of prompts after another, the moves that edits make."""
+
+    def __init__(self, runner: ModelRunner, encoders: Encoders) -> None:
+        self.runner, self.encoders, self.generator = runner, encoders, seeded(runner.seed, "edits")
+        self.moves: dict[tuple[int, Place], list[Moves]] = {}
+        self.square = 0.0
+
+    def add(
+        self,
+        prompts: Prompts,
+        traces: Sequence[Trace],
+        answers: Float[Tensor, "batch k"],
+        streams: Float[Tensor, "layer position batch d_model"],
+    ) -> None:
+        """An example's register is watched at the points that see it. A context's register is
+        edited where an answer is asked, and watched from there on."""
+        runner, own = self.runner, self.encoders.own(traces[0].masked)
+        ks, points = answers.new_tensor(runner.ks), torch.arange(runner.n_points).to(answers)
+        draws = torch.rand(len(prompts), 1, generator=self.generator).to(answers)
+        example, context = (draws * runner.ks[-1]).floor(), ks[(draws * len(ks)).long()]
+
+        def edited(i: int, place: Place) -> Moves:
+            (register, layer), trace = place, traces[i]
+            point = context if register.is_per_context else example
+            watched = ks >= point if register.is_per_context else ks > point
+            step = trace.program.layers.index(layer)
+            held, after = _edit(trace, register, step, (points == point).to(answers))
+            before = trace.masked.clip(trace.program.output(trace.states[-1]["answer"]))
+            predicted = (after - before)[:, runner.ks] * watched
+            if not predicted.any():
+                return Moves(predicted, predicted)
+            encode = partial(self.encoders.encoded, (i, layer), own)
+            stream = streams[layer] + encode(held) - encode(trace.after(step))
+            found = runner.resumed(prompts, layer, stream.transpose(0, 1).contiguous()) - answers
+            return Moves(predicted, found * watched)
+
+        places = [(i, place) for i, trace in enumerate(traces) for place in _places(trace)]
+        results = runner.model.restarts.each(lambda pair: edited(*pair), places)
+        for key, moves in zip(places, results, strict=True):
+            self.moves.setdefault(key, []).append(moves)
+        self.square += float(answers.square().sum())
+
+    def of(self, i: int) -> dict[Place, Moves]:
+        """Returns the edits of a program at which it predicts a move."""
+        found = {}
+        for (owner, place), parts in self.moves.items():
+            whole = Moves(*(torch.cat(part) for part in zip(*parts, strict=True)))
+            if owner == i and whole.predicted.square().sum() > STILL * self.square:
+                found[place] = whole
+        return found
+
+
+def _places(trace: Trace) -> Iterator[Place]:
+    """Yields each register that the program carries, at each layer that has a later one."""
+    program = trace.program
+    carried = [one for one in program.registers if one.is_carried]
+    for step, layer in enumerate(program.layers[:-1]):
+        for register in (ANSWER, *carried) if layer else ():
+            if register != LAST_STEP or not _is_first(trace, step):
+                yield register, layer
+
+
+def _is_first(trace: Trace, step: int) -> bool:
+    """Returns whether no earlier layer took a step, so that f and m are the same."""
+    return all(map(trace.program.is_idle, range(step)))
+
+
+def _edit(
+    trace: Trace, register: Register, step: int, where: Float[Tensor, "batch point"]
+) -> tuple[Held, Float[Tensor, "batch point"]]:
+    """Returns the registers with one changed `where` it is 1, and the program's last answers then.
+
+    The change is of the size that the register has. For u and f, which start from or end at the
+    point's own input, it is of the size of their distance from that if that is less.
+    """
+    program, masked, state = trace.program, trace.masked, trace.states[step]
+    held = dict(trace.after(step))
+    values = state[register.name].nan_to_num(0, 0, 0) if register.is_per_context else held[register]
+    anchor = {U: masked.x, ANSWER: masked.y[..., None]}.get(register, 0)
+    rest = min(values, values - anchor, key=lambda one: float(one.abs().mean()))
+    change = SIZE * (rest.roll(1, 0) - rest) * where[..., None]
+    together = [register, *([LAST_STEP] if register == ANSWER and _is_first(trace, step) else [])]
+    names = (one.name for one in together if one.name in state)
+    edited = state | {name: state[name] + change.view_as(state[name]) for name in names}
+    if register.is_per_context:  # a solver keeps it along other axes than the model does
+        change = program.families[step].read(masked, state | {register.name: change}, register)
+    held |= {one: held[one] + change for one in together}
+    held |= {SQUASHED: held[ANSWER].tanh()} if SQUASHED in held else {}
+    *_, last = program.states(masked, edited, step + 1)
+    return held, masked.clip(program.output(last["answer"]))
