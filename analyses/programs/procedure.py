@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 
@@ -56,20 +57,23 @@ class SearchAndTests:
         n_rows = task.source_of_x.n_rows if task.source_of_x else 0
         return replace(self.runner, n_queries=min(N_QUERIES, n_rows - k) if n_rows else N_QUERIES)
 
-    def count(self, share: float, fewest: int, if_one_k: float = 1) -> int:
-        """Returns the size of a set of prompts. `if_one_k` scales it for an encoder."""
-        wanted = max(fewest, share * self.n_prompts) * (1 if self.runner.is_causal else if_one_k)
+    def count(self, share: float, fewest: int, is_asking: bool = False) -> int:
+        """Returns the size of a set of prompts. An encoder gives one answer a pass, so it needs
+        more of them, unless it `is_asking` several queries of each context."""
+        wanted = max(fewest, share * self.n_prompts)
+        if not self.runner.is_causal:
+            wanted = max(fewest, wanted / 3) if is_asking else 4 * wanted
         return round(min(wanted, max(fewest // 2, MOST_PAIRS / self.asking.n_points**2)))
 
     def n_to_fit(self, n_layers: int) -> int:
         affordable = MOST_WORK // (n_layers * (n_layers + 1) * len(self.asking.asked))
-        return self.count(min(1, affordable / self.n_prompts), 500, 1 / 2)
+        return self.count(min(0.4, affordable / self.n_prompts), 600, is_asking=True)
 
     def n_passes(self) -> float:
         """Returns about how many prompts it takes through the whole model."""
         n_layers, asking = self.runner.model.n_layers, self.asking
-        searched = self.n_to_fit(max(1, n_layers)) + self.count(0.26, 800, 1 / 2)
-        inside = self.count(0.02, 200, 5) * 5 * n_layers
+        searched = self.n_to_fit(max(1, n_layers)) + self.count(0.26, 800, is_asking=True)
+        inside = self.count(0.02, 200) * 5 * n_layers
         return 1.8 * self.n_prompts + searched * (asking.n_queries + MOST_GRAFTS) + inside
 
     def bytes_needed(self) -> int:
@@ -87,36 +91,41 @@ class SearchAndTests:
     def run(self, in_full: bool = True) -> TableRows:
         """Returns every table's rows. Without `in_full`, it does only what the verdicts need."""
         runner, lenses = self.runner, AnswerLenses.fit(self.runner, self.n_prompts)
-        layers = lenses.read(
-            runner.prompts("layers", self.count(0.02, 200, 5))
-        ).informative_layers()
+        layers = lenses.read(runner.prompts("layers", self.count(0.02, 200))).informative_layers()
 
         def read(purpose: str, n_prompts: int) -> LensReadings:
             return lenses.read(self.asking.pairs(purpose, n_prompts, purpose == "test"), layers)
 
         fit = read("fit", self.n_to_fit(len(layers)))
         choose, test = (
-            read("choose", self.count(0.06, 300)),
-            read("test", self.count(0.2, 500, 1 / 2)),
+            read("choose", self.count(0.06, 300, is_asking=True)),
+            read("test", self.count(0.2, 500, is_asking=True)),
         )
-        shifted = stress.shifted(runner, "choose", self.count(0.01, 100, 5)).values()
+        shifted = stress.shifted(runner, "choose", self.count(0.01, 100)).values()
         search = Search(
             fit, choose, [(runner.masked(p), runner.answers(p)) for p in shifted], layers
         )
         for_mixes = fit.first(1000)
         scores = [score(program, for_mixes, test) for program in search.run([*BUILT_IN, *self.own])]
         scores.sort(key=lambda each: float(each.loss.value))
-        entries = [Entry(one, acceptance.first_two_tests(one, scores)) for one in scores]
+        entries = [Entry(one, acceptance.predicts(one)) for one in scores]
         by_none, stepping = self._examine(entries)
+        rivals = [one for one in entries if not one.is_ruled_out]
+        for one in entries:
+            one.outcomes.insert(2, acceptance.no_rival_is_better(one, rivals))
 
         by_standing = sorted(entries, key=lambda one: one.standing)
-        of_each_name = {one.name: one for one in reversed(by_standing)}.values()
-        named = [one for one in entries if one in of_each_name]
+        of_each_name = {one.name: one for one in reversed(by_standing)}
+        named = [one for one in entries if one is of_each_name[one.name]]
         verdicts = acceptance.verdicts(named)
-        chosen = next((one for one in named if verdicts[one.name] == "accepted"), by_standing[0])
+        chosen = next(
+            (one for one in named if verdicts[one.name] == "accepted"), of_each_name[rivals[0].name]
+        )
         rows = write.of_entries(named, verdicts)
         rows["stitching"] += by_none
-        rows["program_layers"] = list(LayerJudge(chosen, entries, stepping).rows())
+        rows["program_layers"] = list(
+            LayerJudge(chosen, entries, stepping, test.first(200).masked).rows()
+        )
         for program in (one.score.program for one in named):
             is_polished = program in search.polished
             bounds = intervals(program, search.last) if is_polished else ()
@@ -131,12 +140,16 @@ class SearchAndTests:
         """Runs the last three tests on the programs that are worth it. Returns the rows of `none`,
         and the nearest program that predicts moves of the examples' edits."""
         wanted = list(dict.fromkeys(_worth_examining(entries)))
-        states = StateTest(self.runner, self.twins, self.count(0.075, 600))
-        n_fit = self.count(0.15, max(600, 100 * self.runner.model.n_dims), 2)
+        states = StateTest(self.runner, self.twins, self.count(0.075, 600, is_asking=True))
+        n_fit = max(
+            self.count(0.15, 600, is_asking=True),
+            self.count(0, 300),
+            100 * self.runner.model.n_dims,
+        )
         for first in range(0, len(wanted), MOST_EXAMINED):
             group = wanted[first : first + MOST_EXAMINED]
             programs = [one.score.program for one in group]
-            found, none = examine(self.runner, programs, states, n_fit, self.count(0.02, 200, 5))
+            found, none = examine(self.runner, programs, states, n_fit, self.count(0.02, 200))
             for one, inside in zip(group, found, strict=True):
                 one.inside = inside
         insides = (one.inside for one in entries if one.inside and one.inside.edits)
@@ -175,18 +188,17 @@ class SearchAndTests:
 
 
 def _worth_examining(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """Yields the programs that pass the first two tests and the nearest two; the nearest whose
-    examples take steps, which every other needs as a yardstick; and the nearest that starts
-    afresh, which only edits can rule out."""
-    yield from (one for one in entries if not one.n_failed)
-    yield from entries[:2]
-    for is_wanted in (_steps_in_tokens, _starts_afresh):
-        yield from [one for one in entries if is_wanted(one)][:1]
-
-
-def _starts_afresh(one: Entry) -> bool:
-    return one.name in ("ridge", "kernel-ridge")
-
-
-def _steps_in_tokens(one: Entry) -> bool:
-    return not (one.score.program.keeps_w or _starts_afresh(one) or one.name == "smoother")
+    """Yields the nearest exact solver, which only edits can rule out; the nearest two others; any
+    that could pass; and the nearest whose examples take steps, as a yardstick for edits."""
+    solvers, others = (
+        [one for one in entries if one.score.program.solves == flag] for flag in (True, False)
+    )
+    for group, n_nearest in ((solvers, 1), (others, 2)):
+        yield from group[:n_nearest]
+        yield from (
+            one
+            for one in group
+            if not one.n_failed and acceptance.no_rival_is_better(one, group).passed
+        )
+    in_tokens = (one for one in others if not one.score.program.keeps_w and one.name != "smoother")
+    yield from islice(in_tokens, 1)

@@ -1,6 +1,8 @@
 """Scoring extraction: on planted learners of every name, on near misses, and on untrained nets."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 
@@ -9,7 +11,7 @@ from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.analyses.validation.suite import Bench, Rate, Suite, mark
 from icl_lens.models.interface import Model
 from icl_lens.models.wired.fresh import fresh
-from icl_lens.models.wired.learners import CAUSAL_ONLY, ENCODER_ONLY, LEARNERS, Draw
+from icl_lens.models.wired.learners import CAUSAL_ONLY, ENCODER_ONLY, LEARNERS, MIXED, Draw
 from icl_lens.models.wired.outsiders import OUTSIDERS
 from icl_lens.models.wired.programs import Learner, plant
 from icl_lens.seeds import seeded
@@ -73,9 +75,11 @@ def _wrong_names(model: Model, found: Found, right: Sequence[str]) -> Iterator[R
     }
 
 
-def planted_claims(bench: Bench) -> Iterator[Row]:
-    name, turn = _in_turn(list(LEARNERS), bench.seed)
-    model = drawn(name, LEARNERS[name], bench.seed, turn)
+def planted_claims(
+    learners: Mapping[str, Callable[[Draw], Learner]], bench: Bench
+) -> Iterator[Row]:
+    name, turn = _in_turn(list(learners), bench.seed)
+    model = drawn(name, learners[name], bench.seed, turn)
     found = searched(model, bench)
     yield mark(model.name, "its name", "present", name, accepted(found))
     yield from _wrong_names(model, found, [name])
@@ -112,7 +116,14 @@ _PLANTED = [
 ]
 _NEAR = [Rate("no wrong name", ["absent"], 28 / 30), Rate("no name at all", ["value"]), _OF_LAYERS]
 SUITES = [
-    Suite("planted programs", planted_claims, 4 * len(LEARNERS), _PLANTED),
+    Suite("planted programs", partial(planted_claims, LEARNERS), 60, _PLANTED),
+    Suite(
+        "planted programs of two rules",
+        partial(planted_claims, MIXED),
+        12,
+        [replace(one, target=None) for one in _PLANTED],
+        0,
+    ),
     Suite(
         "planted programs at other sizes",
         size_claims,

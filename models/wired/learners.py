@@ -249,7 +249,8 @@ LEARNERS: dict[str, Callable[[Draw], Learner]] = {
     **{"logistic-gd": logistic_gd, "kernel-gd": kernel_gd, "softmax-gd": softmax_gd},
     **{"smoother": smoother, "ridge": ridge, "kernel-ridge": kernel_ridge},
     **{"batch-gd": batch_gd, "newton": newton, "cg": cg},
-    **{"gd++ + gd": whitening_then_gd, "softmax-gd + kernel-gd": softmax_then_kernel},
 }
+MIXED = {"gd++ + gd": whitening_then_gd, "softmax-gd + kernel-gd": softmax_then_kernel}
+"""Learners whose later layers take another rule than their first."""
 CAUSAL_ONLY, ENCODER_ONLY = ("batch-gd", "newton"), ("smoother",)
 """In the other layouts, these have the answers of a rule of another name."""

@@ -104,11 +104,12 @@ def dot(query: Expression, key: Expression, over: Expression = ONE) -> Expressio
 def distance(p: Expression, q: Expression, power: int) -> Expression:
     """Returns ‖pᵢ − qⱼ‖ to the power 1 or 2."""
     code = f"np.linalg.norm({p.code}[:, :, None] - {q.code}[:, None], axis=-1)"
-    exactly = partial(torch.cdist, compute_mode="donot_use_mm_for_euclid_dist")
-    plain = replace(call(lambda p, q: exactly(q, p.mT), "‖{} − {}‖", "", p, at_j(q)), code=code)
+    # The quick way is too rough near 0 for a root, and not for a square.
+    way = "donot_use_mm_for_euclid_dist" if power == 1 else "use_mm_for_euclid_dist"
+    apart = call(lambda p, q: torch.cdist(q, p.mT, compute_mode=way), "‖{} − {}‖", "", p, at_j(q))
     if p.code == q.code == "x":
-        plain = replace(plain, run=lambda scope: scope["masked"].distances)
-    return plain if power == 1 else square(plain)
+        apart = replace(apart, run=lambda scope: scope["masked"].distances)
+    return replace(apart, code=code) if power == 1 else square(replace(apart, code=code))
 
 
 def exp(pairs: Expression) -> Expression:

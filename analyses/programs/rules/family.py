@@ -17,9 +17,9 @@ State = dict[str, Tensor]
 """What a program has between layers, by name. It always has f, as `answer` [batch, point]."""
 Constants = Mapping[str, float]
 
-PART, NAMING_PART, SECOND_RULE = 0.01, 0.05, 0.1
-"""The fall in the mean log distance that a part must earn: any part, one that changes a
-program's name, and a change of rule between layers."""
+PART, NAMING_PART = 0.01, 0.05
+"""The fall in the mean log distance that a part must earn, and one that can change a program's
+name. A change of rule between layers is such a part."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class Family(ABC):
     """The constants that size a step, and what each moves. With all at 0, a layer is idle."""
     damping, noise_weight = "damping", "misfit"
     """The names of its regulariser, and of the refinement that raises that on noisy prompts."""
-    is_afresh = False
-    """Whether each layer starts again from x and y, and reads nothing of the layer before."""
+    solves = False
+    """Whether each layer solves the problem afresh from x and y, and carries nothing on."""
 
     @property
     @abstractmethod
@@ -163,12 +163,16 @@ class Program:
         return any(register.is_per_context for register in self.registers)
 
     @property
+    def solves(self) -> bool:
+        return self.families[0].solves
+
+    @property
     def shared(self) -> list[str]:
         return list(dict.fromkeys(name for family, _ in self.spans for name in family.shared))
 
     @property
     def price(self) -> float:
-        return sum(family.price + SECOND_RULE for family, _ in self.spans) - SECOND_RULE
+        return max(family.price for family in self.families) + NAMING_PART * (len(self.spans) - 1)
 
     @property
     def n_constants(self) -> int:

@@ -138,7 +138,7 @@ class Parts(Rule):
             found["query_rate"] = Constant(1.0)
             found |= {"query_length": Constant(1.0)} if "length" in found else {}
         power, weight = family.EXPONENT, family.residual_weight(masked)
-        optional = {"momentum": Constant(0.2, 0.3), "crowding": Constant(0.0, 0.15, 0)}
+        optional = {"momentum": Constant(0.2, 0.3, 0), "crowding": Constant(0.0, 0.15, 0)}
         optional |= {"r_weight": weight, "misfit": weight, "growth": power, "decay": power}
         return found | {name: kind for name, kind in optional.items() if name in self.extras}
 
@@ -147,14 +147,14 @@ class Parts(Rule):
         if self.link == "linear":
             safe, size = masked.safe_rate, masked.size
             if self.norm == "1":
-                return {"rate": Constant(safe, safe / 4)}
-            return {"rate": Constant(2 * size * safe, 0.1), "damping": Constant(size / 2)}
+                return {"rate": Constant(safe, safe / 4, 0)}
+            return {"rate": Constant(2 * size * safe, 0.1, 0), "damping": Constant(size / 2)}
         is_product = self.score == "product"
         length = Constant(masked.size**0.5 if is_product else masked.spread / 2)
         total = 1 + masked.k * (1 if is_product else 0.25)  # about a row's sum of exp(s)
         rate = 0.7 / total if self.link == "exp" else 0.7
         damping = {"damping": Constant(total / 10)} if "damped" in self.extras else {}
-        return {"rate": Constant(rate, rate / 4), "length": length, **damping}
+        return {"rate": Constant(rate, rate / 4, 0), "length": length, **damping}
 
     def update(self, c: Mapping[str, e.Expression]) -> list[Assignment]:
         def residual(of: e.Expression) -> e.Expression:

@@ -16,7 +16,7 @@ class KernelRidge(Family):
     serves every point. An example's residual is then λ times its dual weight."""
 
     score: str = "squared-distance"
-    is_afresh = True
+    solves = True
 
     @property
     def name(self) -> str:

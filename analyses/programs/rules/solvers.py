@@ -131,7 +131,7 @@ class GradientDescent(Solver):
     body = ("w = w + {} * (b - S @ w)",)
 
     def by_layer(self, rate: float) -> dict[str, Constant]:
-        return {"rate_y": Constant(rate, rate / 4)}
+        return {"rate_y": Constant(rate, rate / 4, 0)}
 
     def update(self, s: Tensor, b: Tensor, state: State, refined: Tensor, c: Constants) -> State:
         return {"w": state["w"] + refined * (b - s * state["w"])}
@@ -200,13 +200,9 @@ class Ridge(Solver):
     """Each layer solves the problem afresh, with a λ of its own. A model may hold the solution as
     w, or in every token, as u = λ(XᵀX + λI)⁻¹x and a residual."""
 
-    own_name, refined = "ridge", "damping"
+    own_name, refined, solves = "ridge", "damping", True
     lines = ("w = (XᵀX + {} I)⁻¹ Xᵀy",)
     body = ("w = np.linalg.solve(S + {} * I, b)",)
-
-    @property
-    def is_afresh(self) -> bool:  # type: ignore[override]
-        return "misfit" not in self.refinements
 
     @property
     def registers(self) -> Sequence[Register]:

@@ -97,6 +97,10 @@ def improve(
         # The floor keeps a constant that has no effect from wandering.
         scale = curvature.diagonal() + 0.02 * curvature.diagonal().median()
         scale += 1 / objective.answers.numel()
+        # A constant at its least stays there while the slope points further down.
+        at_least = [program.table[slot.steps[0]][slot.name] <= slot.kind.least for slot in slots]
+        is_free = ~(torch.tensor(at_least) & (slope > 0))
+        curvature, slope = curvature * is_free * is_free[:, None], slope * is_free
         for _ in range(6):
             move = -torch.linalg.solve(curvature + caution * scale.diag(), slope)
             trial = moved(program, slots, move.clamp(-LONGEST_MOVE, LONGEST_MOVE).tolist())
@@ -140,7 +144,8 @@ def _linearise(
     slopes = errors.new_zeros(len(errors), len(slots), *errors.shape[1:])
     for index, slot in enumerate(slots):
         nudged, first = moved(program, [slot], [NUDGE]), slot.steps[0]
-        last = slot.steps[-1] if program.families[first].is_afresh else len(program.layers) - 1
+        # A refinement of an exact solver may read the last layer's residuals.
+        last = first if program.solves and not program.shared else len(program.layers) - 1
         changed = islice(nudged.states(objective.masked, states[first], first), last - first + 2)
         later = torch.cat([objective.held(changed), held[last + 2 :]])
         slopes[first:, index] = objective.errors(nudged, later) - errors[first:]

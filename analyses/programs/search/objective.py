@@ -40,6 +40,11 @@ class Objective:
         lenses = centred(readings.lenses[list(layers)]).mT.contiguous()
         self.lenses = lenses / (lenses.square().sum((1, 2), True).sqrt() + 1e-20)
         self.answers, self.moves = readings.answers.T, readings.moves.T
+        tokens = readings.runner.tokens
+        carried = (tokens[position].label_of for position in readings.runner.queries)
+        labels = [label for label in carried if label is not None]
+        self.labels = [self.masked.y[:, labels].T[None]] if labels else []
+        """In a layout whose query carries the last label, a lens can read that too."""
         self.size = readings.answers.norm() + 1e-20
 
     def held(self, states: Iterable[State]) -> Float[Tensor, "state batch point"]:
@@ -50,7 +55,9 @@ class Objective:
         """Returns, centred, what a lens may read after each step: f, the last step, and tanh f."""
         f, squashes = held[..., : self.n_asked], program.families[-1].squashes
         f = (f.nan_to_num(0, 0, 0) if squashes else self.masked.clip(f)).mT
-        values = torch.stack([f[1:], f[1:] - f[:-1], *([f[1:].tanh()] if squashes else [])], dim=2)
+        others = [f[1:].tanh()] if squashes else []
+        others += [one.expand_as(f[1:]) for one in self.labels]
+        values = torch.stack([f[1:], f[1:] - f[:-1], *others], dim=2)
         return values - values.mean(-1, keepdim=True)
 
     def mix(self, values: Values) -> Float[Tensor, "layer asked 1 value"]:

@@ -4,16 +4,15 @@ A few families are fitted from scratch. From those that come near, every neighbo
 prompts, and one that promises to earn its price is fitted on more and judged on others.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from icl_lens.analyses.programs.rules.family import PART, SECOND_RULE, Constants, Family, Program
+from icl_lens.analyses.programs.rules.family import PART, Constants, Family, Program
 from icl_lens.analyses.programs.rules.grammar import Parts
 from icl_lens.analyses.programs.rules.masked import MaskedPrompts
 from icl_lens.analyses.programs.rules.own import UserFamily
@@ -24,8 +23,9 @@ from icl_lens.progress import track
 from icl_lens.threads import most_workers, side_by_side
 
 T = TypeVar("T")
-Key = tuple[str, bool]
-"""A name, and whether the program keeps a w. Only the tests can choose between the two forms."""
+Key = tuple[str, frozenset[str], int]
+"""A name, the registers that a program keeps, and its number of rules. Only the tests inside the
+model can choose between variants that keep different registers, so the search keeps each."""
 Move = tuple[int, str]
 """Which of a program's rules changes, and in which part."""
 
@@ -33,7 +33,7 @@ FIRST_ANSWERS, SECOND_ANSWERS = 1_000, 4_000
 """How many answers, counting each k, the first two rounds fit. The last fits all that it has."""
 HOPELESS, IN_THE_RUNNING, CONTENDS = 1.0, 0.4, 0.1
 """How far a cost may be behind the leader's, for the second round, a climb, and the last round."""
-MOST_CLIMBS, MOST_SWEEPS, MOST_MIXTURES = 5, 3, 3
+MOST_CLIMBS, MOST_SWEEPS, MOST_MIXTURES = 5, 3, 2
 NEAR = 1e-3
 """The `caution` of a fit that starts near its optimum."""
 NEGLIGIBLE = 1e-3
@@ -75,7 +75,10 @@ class Search:
         losses = [self.second.loss(program) for program in rough]
 
         def refit(i: int) -> Program:
-            is_near = losses[i] < min(losses) + HOPELESS or _is_users(rough[i])
+            alike = (
+                loss for p, loss in zip(rough, losses, strict=True) if p.solves == rough[i].solves
+            )
+            is_near = losses[i] < min(alike) + HOPELESS or _is_users(rough[i])
             return improve(rough[i], self.second, 3 * is_near, NEAR)
 
         for program in self._each(refit, range(len(rough)), "Refitting programs"):
@@ -83,11 +86,13 @@ class Search:
         climbed = self._climb_leaders(set())
         self._mix_rules()
         self._climb_leaders(climbed)
-        for key, (program, cost) in list(self.best.items()):
-            if cost < self._least() + CONTENDS or _is_users(program):
-                program = self._pruned(improve(program, self.last, 5, NEAR**2, enough=1e-3))
-                self.best[key] = self._judged(program)
-                self.polished.append(program)
+        leading = [
+            one.program
+            for one in self.best.values()
+            if self._behind(one) < CONTENDS or _is_users(one.program)
+        ]
+        self.polished = self._each(self._polished, leading, "Fitting the leaders")
+        self.best |= {_key(program): self._judged(program) for program in self.polished}
         return [one.program for one in self.best.values() if not self._reduces(one)]
 
     def _each(self, work: Callable[[T], Program], items: Sequence[T], title: str) -> list[Program]:
@@ -100,8 +105,13 @@ class Search:
     def _judged(self, program: Program) -> Candidate:
         return Candidate(program, self.judge.loss(program) + program.price)
 
-    def _least(self) -> float:
-        return min(one.cost for one in self.best.values())
+    def _behind(self, candidate: Candidate) -> float:
+        """Returns how far a cost is behind the leader's. An exact solver fits the lenses of any
+        good learner, so programs that take steps and those that solve have a leader each."""
+        alike = (
+            one for one in self.best.values() if one.program.solves == candidate.program.solves
+        )
+        return candidate.cost - min(one.cost for one in alike)
 
     def _offer(self, program: Program) -> bool:
         """Keeps `program` if it is the best of its name. A refinement must earn its place on
@@ -129,73 +139,68 @@ class Search:
         return float(log_loss(torch.stack(shares)))
 
     def _climb_leaders(self, done: set[Key]) -> set[Key]:
-        """Climbs from the leading names, and from ridge, which is the rival that matters most."""
         for _ in range(MOST_CLIMBS):
-            ranked = sorted(self.best.items(), key=lambda item: item[1].cost)
-            near = (key for key, one in ranked if one.cost < self._least() + IN_THE_RUNNING)
-            ridge = (key for key in self.best if key[0] == "ridge")
-            waiting = [key for key in (*near, *ridge) if key not in done]
+            waiting = [
+                key
+                for key, one in self.best.items()
+                if key not in done and self._behind(one) < IN_THE_RUNNING and not self._reduces(one)
+            ]
             if not waiting:
                 break
-            done.add(
-                key := next((k for k in waiting if not self._reduces(self.best[k])), waiting[0])
-            )
-            if not self._reduces(self.best[key]):
-                self._climb(key)
+            done.add(key := min(waiting, key=lambda key: self._behind(self.best[key])))
+            self._climb(key)
         return done
 
     def _climb(self, key: Key) -> None:
+        """Tries every neighbour quickly, and then applies those that promise, the best first."""
         for _ in range(MOST_SWEEPS):
             before = self.best[key].program
             base = improve(before, self.first, 3, NEAR, enough=PART)
             moves, bar = self._moves(base), self.first.loss(base) + base.price
-            quickly = partial(self._neighbour, base, self.first, 3, PART)
-            trials = self._each(quickly, list(moves.items()), "Trying other parts")
+            jobs = [(base, *change, self.first, 3, PART) for change in moves.values()]
+            trials = self._each(lambda job: self._changed(*job), jobs, "Trying other parts")
             costs = [self.first.loss(trial) + trial.price for trial in trials]
             for cost, move, trial in sorted(
                 zip(costs, moves, trials, strict=True), key=lambda t: t[:2]
             ):
                 program = self.best[key].program
-                family = self._moves(program).get(move)
-                if cost > bar or family is None:
-                    continue
-                also = [trial] if program is before else []
-                self._offer(
-                    self._neighbour(program, self.second, 5, PART / 2, (move, family), *also)
-                )
+                if cost < bar and (change := self._moves(program).get(move)):
+                    also = [trial] if program is before else []
+                    self._offer(self._changed(program, *change, self.second, 5, PART / 2, *also))
             if _structure(self.best[key].program) == _structure(before):
                 break
 
-    def _moves(self, program: Program) -> dict[Move, Family]:
-        masked, squashes = self.last.masked, program.families[0].squashes
-        return {
-            (span, part): other
-            for span, (family, _) in enumerate(program.spans)
-            for part, other in {**family.changes(masked), **family.drops()}.items()
-            # Rules that follow one another have one kind of answer, and share no refinement.
-            if len(program.spans) == 1
-            or (other.squashes == squashes and part not in {*program.shared} - {*family.shared})
-        }
+    def _moves(self, program: Program) -> dict[Move, tuple[Family, list[int]]]:
+        """Returns each neighbour's new rule, and its steps. Rules that follow one another have one
+        kind of answer, and share no refinement."""
+        found = {}
+        for span, (family, steps) in enumerate(program.spans):
+            taken = {"tanh", *program.shared} - {*family.shared} if len(program.spans) > 1 else ()
+            neighbours = {**family.changes(self.last.masked), **family.drops()}
+            found |= {
+                (span, part): (one, steps) for part, one in neighbours.items() if part not in taken
+            }
+        return found
 
-    def _neighbour(
+    def _changed(
         self,
         program: Program,
+        family: Family,
+        steps: Sequence[int],
         objective: Objective,
         n_iterations: int,
         enough: float,
-        move: tuple[Move, Family],
         *starts: Program,
     ) -> Program:
-        """Returns `program` with one rule changed, fitted from the best of a few starts."""
-        (span, _), family = move
-        old, steps = program.spans[span]
+        """Returns `program` with another rule at `steps`, fitted from the best of a few starts."""
         families = [family if i in steps else one for i, one in enumerate(program.families)]
-        tables = [self._inherited(old, family, constants) for constants in program.table]
-        for choice in range(len(tables[0])):
-            table = [
-                tables[i][choice] if i in steps else own for i, own in enumerate(program.table)
-            ]
-            starts += (Program(families, program.layers, table),)
+        choices = [
+            self._inherited(old, new, constants)
+            for old, new, constants in zip(program.families, families, program.table, strict=True)
+        ]
+        starts += tuple(
+            Program(families, program.layers, table) for table in zip(*choices, strict=True)
+        )
         return improve(min(starts, key=objective.loss), objective, n_iterations, NEAR, enough)
 
     def _inherited(self, old: Family, new: Family, constants: Constants) -> list[Constants]:
@@ -212,33 +217,77 @@ class Search:
         return [usual | at_rest | kept, usual | kept, usual]
 
     def _mix_rules(self) -> None:
-        """Tries programs whose first layers take one rule of the grammar, and the rest another."""
+        """Tries programs whose first layers take one rule of the grammar, and the rest another.
+
+        One of the two is a leader's. The other is its neighbour of another name, or the next best.
+        The boundary starts at either end and in the middle, and the best few then move it.
+        """
         ranked = sorted(self.best.values(), key=lambda one: one.cost)
-        rules = [p for p, _ in ranked if len(p.spans) == 1 and isinstance(p.families[0], Parts)]
-        if not rules or self._judged(rules[0]).cost > self._least() + HOPELESS:
-            return
-        pairs = {
-            (i, j) for i, j in product(range(len(rules)), repeat=2) if i != j and min(i, j) < 2
-        }
-        splices = (list(_splices(rules[i], rules[j])) for i, j in sorted(pairs))
-        starts = [min(some, key=self.first.loss) for some in splices if some]
-        starts = sorted(starts, key=self.first.loss)[:MOST_MIXTURES]
-        quickly = partial(improve, objective=self.first, n_iterations=5, enough=0.01)
-        for program in self._each(quickly, starts, "Trying layers that differ"):
-            if self._judged(program).cost < self._least() + 2 * SECOND_RULE:
-                self._offer(improve(program, self.second, 4, NEAR))
+        rules = [
+            one
+            for one in ranked
+            if isinstance(one.program.families[0], Parts) and not self._reduces(one)
+        ]
+        leaders = [one.program for one in rules[:2] if self._behind(one) < IN_THE_RUNNING]
+        n_steps, trials = len(self.layers), list[tuple[Program, Family, range]]()
+        for leader in leaders if n_steps > 1 else ():
+            own = leader.families[0]
+            others = [*own.drops().values(), *own.changes(self.last.masked).values()]
+            others += [one.families[0] for one in leaders]
+            named = {
+                one.name: _plain(one) for one in reversed(others) if one.squashes == own.squashes
+            }
+            ends = {range(1), range(n_steps // 2), range(n_steps // 2, n_steps)}
+            trials += [
+                (leader, one, steps)
+                for name, one in named.items()
+                if name != own.name
+                for steps in sorted(ends, key=list)
+            ]
+
+        def fitted(trial: tuple[Program, Family, range], n_iterations: int) -> Program:
+            return self._changed(*trial, self.first, n_iterations, PART)
+
+        rough = self._each(partial(fitted, n_iterations=2), trials, "Trying layers that differ")
+        ranks = sorted(range(len(trials)), key=lambda i: self._judged(rough[i]).cost)
+        for i in ranks[:MOST_MIXTURES]:
+            best, (leader, family, steps) = (
+                self._judged(improve(rough[i], self.first, 5, NEAR, PART)),
+                trials[i],
+            )
+            while self._behind(best) < IN_THE_RUNNING:
+                cut = steps.start or steps.stop
+                cuts = [at for at in (cut - 1, cut + 1) if 0 < at < n_steps]
+                spans = [range(at, n_steps) if steps.start else range(at) for at in cuts]
+                found = self._each(
+                    partial(fitted, n_iterations=7),
+                    [(leader, family, s) for s in spans],
+                    "Moving the boundary",
+                )
+                moved = min(
+                    zip(map(self._judged, found), spans, strict=True),
+                    key=lambda pair: pair[0].cost,
+                    default=None,
+                )
+                if moved is None or moved[0].cost > best.cost - PART:
+                    self._offer(improve(best.program, self.second, 4, NEAR))
+                    break
+                best, steps = moved
 
     def _reduces(self, candidate: Candidate) -> bool:
-        """Returns whether a program of a name that is a special case of its own costs no more."""
+        """Returns whether a special case of a program, with fewer parts, costs no more."""
         program, cost = candidate
-        simpler = {one.name for family, _ in program.spans for one in family.drops().values()}
         if len(program.spans) > 1:
-            simpler = {name for name, _ in self.best if " + " not in name}
-        others = (one for (name, _), one in self.best.items() if name in simpler - {program.name})
-        return any(one.cost <= cost for one in others)
+            others = [one for one in self.best.values() if len(one.program.spans) == 1]
+            return any(one.cost <= cost and not one.program.solves for one in others)
+        drops = program.families[0].drops().values()
+        keys = {_key(Program.of(family, self.layers, ())) for family in drops} - {_key(program)}
+        return any(self.best[key].cost <= cost for key in keys if key in self.best)
 
-    def _pruned(self, program: Program) -> Program:
-        """Returns `program` with 0 for each rate that does nothing, such as the last step of u."""
+    def _polished(self, program: Program) -> Program:
+        """Returns `program` fitted to all prompts, with 0 for each rate that does nothing, such as
+        the last step of u."""
+        program = improve(program, self.last, 5, NEAR**2, enough=1e-3)
         limit = self.second.loss(program) + NEGLIGIBLE
         for step in reversed(range(len(program.table))):
             for name in program.families[step].rates:
@@ -251,7 +300,7 @@ class Search:
 
 
 def _key(program: Program) -> Key:
-    return program.name, program.keeps_w
+    return program.name, frozenset(one.name for one in program.registers), len(program.spans)
 
 
 def _is_users(program: Program) -> bool:
@@ -263,12 +312,6 @@ def _structure(program: Program) -> list[set[str]]:
     return [set(family.parts.split()) - set(family.shared) for family, _ in program.spans]
 
 
-def _splices(first: Program, then: Program) -> Iterator[Program]:
-    """Yields the first steps of one program followed by the rest of another, at each boundary."""
-    if first.families[0].squashes != then.families[0].squashes or set(first.shared) & set(
-        then.shared
-    ):
-        return
-    for cut in range(1, len(first.layers)):
-        families = [*first.families[:cut], *then.families[cut:]]
-        yield Program(families, first.layers, [*first.table[:cut], *then.table[cut:]])
+def _plain(family: Family) -> Family:
+    """Returns `family` without its refinements."""
+    return _plain(family.drops()[family.shared[0]]) if family.shared else family

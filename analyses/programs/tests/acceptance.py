@@ -54,21 +54,37 @@ class Entry:
         return sum(not outcome.passed for outcome in self.outcomes)
 
     @property
+    def is_ruled_out(self) -> bool:
+        """Whether it fits well only for its freedom, so that it counts against no other program.
+
+        An exact solver fits the lenses of any good learner, and two rules fit better than one.
+        Such a program is ruled out if the model does not follow it when its state is edited.
+        """
+        program = self.score.program
+        edits = (one for one in self.outcomes if one.test in ("edits", "edit_slope", "no_move"))
+        return (program.solves or len(program.spans) > 1) and not all(one.passed for one in edits)
+
+    @property
     def standing(self) -> tuple[bool, int, float]:
         """Sorts first those that took every test, then those that fail fewest, then the nearest."""
         return self.inside is None, self.n_failed, size(self.score.loss)
 
 
-def first_two_tests(score: Score, ranked: Sequence[Score]) -> list[Outcome]:
-    """Tests the distances, and their mean log ratio to those of the best program, paired over
-    prompts. A variant of the same name is no rival."""
-    best = next(one for one in ranked if one is score or one.program.name != score.program.name)
-    worst, gap = entry(score.lenses, int(score.lenses.value.argmax())), score.loss - best.loss
+def predicts(score: Score) -> list[Outcome]:
+    worst = entry(score.lenses, int(score.lenses.value.argmax()))
     return [
         Outcome("answers", score.answers, ANSWERS, size(score.answers) <= ANSWERS),
         Outcome("lenses", worst, LENS, size(worst) <= LENS),
-        Outcome("rivals", gap, TIE, least(gap, len(ranked)) <= TIE),
     ]
+
+
+def no_rival_is_better(own: Entry, ranked: Sequence[Entry]) -> Outcome:
+    """Tests the mean log ratio of its distances to the best program's, paired over prompts. A
+    variant of the same name is no rival."""
+    rivals = (one for one in ranked if one.name != own.name)
+    best = min([own, *rivals], key=lambda one: size(one.score.loss))
+    gap = own.score.loss - best.score.loss
+    return Outcome("rivals", gap, TIE, least(gap, len(ranked)) <= TIE)
 
 
 def last_three_tests(inside: Inside, stepping: Inside | None) -> Iterator[Outcome]:

@@ -24,6 +24,8 @@ from icl_lens.tasks.prompts import Prompts
 
 SIZE = 0.5
 """A register goes this far toward its value in another prompt."""
+FIRST_EDITED = 2
+"""Earlier points have seen so little that their registers coincide, and no encoder parts them."""
 STILL = 1e-7
 """Answers that move by less than this share of their mean square were only rounded differently."""
 Place = tuple[Register, int]
@@ -89,7 +91,10 @@ class Editor:
         runner, own = self.runner, self.encoders.own(traces[0].masked)
         ks, points = answers.new_tensor(runner.ks), torch.arange(runner.n_points).to(answers)
         draws = torch.rand(len(prompts), 1, generator=self.generator).to(answers)
-        example, context = (draws * runner.ks[-1]).floor(), ks[(draws * len(ks)).long()]
+        first = min(FIRST_EDITED, runner.ks[-1] - 1)
+        example = first + (draws * (runner.ks[-1] - first)).floor()
+        contexts = ks[ks > first]
+        context = contexts[(draws * len(contexts)).long()]
 
         def edited(i: int, place: Place) -> Moves:
             (register, layer), trace = place, traces[i]
@@ -149,7 +154,8 @@ def _edit(
     held = dict(trace.after(step))
     values = state[register.name].nan_to_num(0, 0, 0) if register.is_per_context else held[register]
     anchor = {U: masked.x, ANSWER: masked.y[..., None]}.get(register, 0)
-    rest = min(values, values - anchor, key=lambda one: float(one.abs().mean()))
+    sizes = (one.abs().mean((0, 2), keepdim=True) for one in (values, values - anchor))
+    rest = values.where(torch.lt(*sizes), values - anchor)
     change = SIZE * (rest.roll(1, 0) - rest) * where[..., None]
     together = [register, *([LAST_STEP] if register == ANSWER and _is_first(trace, step) else [])]
     names = (one.name for one in together if one.name in state)

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from icl_lens.analyses.programs.search.objective import RESOLUTION
+from icl_lens.analyses.programs.rules.family import Family
+from icl_lens.analyses.programs.rules.masked import MaskedPrompts
 from icl_lens.analyses.programs.search.scores import entry
 from icl_lens.analyses.programs.tests import acceptance as limits
 from icl_lens.analyses.programs.tests.acceptance import Entry, least, size
@@ -18,6 +20,8 @@ from icl_lens.storage.journal import Row
 APART = 0.1
 """Two programs differ at a layer if they are surely this far apart: in the log of their distances
 from its lens, or in the share of its edits' moves that they miss."""
+SLIGHT = 0.01
+"""Added to both distances, since any two good solvers differ a little on a lens that has converged."""
 MATTERS = 0.1
 """Edits count at a layer if they move the answers by this share of the most that any layer's do."""
 
@@ -29,6 +33,7 @@ class LayerJudge:
     """Every program, the nearest first."""
     stepping: Inside | None
     """The nearest program that predicts moves of the examples' edits."""
+    masked: MaskedPrompts
 
     def rows(self) -> Iterator[Row]:
         """Yields a row of `program_layers` for each layer from 1."""
@@ -98,13 +103,38 @@ class LayerJudge:
             gaps, name = list(self._gaps(rival, step)), rival.score.program.families[step].name
             is_worse = any(least(gap, len(rivals)) > APART for gap in gaps)
             is_better = any(least(gap.apply(torch.neg), len(rivals)) > APART for gap in gaps)
-            found[name] = max(found.get(name, -1), is_better - is_worse)
-        return found
+            standing = min(is_better - is_worse, 0 if rival.is_ruled_out else 1)
+            found[name] = max(found.get(name, -1), standing)
+        return found | {name: max(found.get(name, 0), 0) for name in self._simpler(step)}
+
+    def _simpler(self, step: int) -> Iterator[str]:
+        """Yields the special cases of the rule that take nearly the same step at this layer, as a
+        softmax does an unnormalised one's if its damping dwarfs its sum."""
+        program, masked = self.chosen.score.program, self.masked
+        family, constants = program.families[step], program.table[step]
+        before = list(program.states(masked))[step]
+
+        def taken(rule: Family) -> Tensor:
+            own = {name: constants[name] for name in rule.constants(masked)}
+            return (
+                (rule.step(masked, before, own)["answer"] - before["answer"])
+                .flatten()
+                .nan_to_num(0, 0, 0)
+            )
+
+        for other in family.drops().values():
+            is_alike = other.name != family.name and other.registers == family.registers
+            if (
+                is_alike
+                and step
+                and torch.cosine_similarity(taken(family), taken(other), dim=0) ** 2 > 1 - SLIGHT
+            ):
+                yield other.name
 
     def _gaps(self, rival: Entry, step: int) -> Iterator[Estimate]:
         """Yields by how much a rival does worse: on the lens, and on edits if it was examined."""
         theirs, ours = (entry(one.score.lenses, step) for one in (rival, self.chosen))
-        yield theirs.apply(lambda a, b: ((a + RESOLUTION) / (b + RESOLUTION)).log(), ours)
+        yield theirs.apply(lambda a, b: ((a + SLIGHT) / (b + SLIGHT)).log(), ours)
         layer, misses = self.chosen.score.program.layers[step], []
         for inside in filter(None, (rival.inside, self.chosen.inside)):
             if (moves := self._edits(inside, layer)) and self._matters(inside, layer):

@@ -96,4 +96,4 @@ class StateTest:
         decoder = Ridge().add(stream[:, :n].flatten(1, 2), target[:, :n].flatten(1, 2)).solve()
         truth = target[:, n:].flatten(2)
         miss = decoder(stream[:, n:].flatten(1, 2)).view_as(truth) - truth
-        return share(miss, truth).apply(lambda left: 1 - left)
+        return share(miss, truth).apply(lambda left: (1 - left).nan_to_num(0, 0, 0))
