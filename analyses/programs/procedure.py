@@ -12,11 +12,11 @@ from icl_lens.analyses.programs.rules.builtin import BUILT_IN
 from icl_lens.analyses.programs.rules.family import Family
 from icl_lens.analyses.programs.search.fitting import intervals
 from icl_lens.analyses.programs.search.lenses import MOST_GRAFTS, AnswerLenses, LensReadings
-from icl_lens.analyses.programs.search.rounds import Search
+from icl_lens.analyses.programs.search.rounds import HOPELESS, Search
 from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.analyses.programs.search.scores import score
 from icl_lens.analyses.programs.tests import acceptance, heads, stress
-from icl_lens.analyses.programs.tests.acceptance import Entry
+from icl_lens.analyses.programs.tests.acceptance import Entry, size
 from icl_lens.analyses.programs.tests.encoders import MOST_WAVES
 from icl_lens.analyses.programs.tests.inside import Inside, examine
 from icl_lens.analyses.programs.tests.layers import LayerJudge
@@ -188,17 +188,15 @@ class SearchAndTests:
 
 
 def _worth_examining(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """Yields the nearest exact solver, which only edits can rule out; the nearest two others; any
-    that could pass; and the nearest whose examples take steps, as a yardstick for edits."""
-    solvers, others = (
-        [one for one in entries if one.score.program.solves == flag] for flag in (True, False)
-    )
-    for group, n_nearest in ((solvers, 1), (others, 2)):
-        yield from group[:n_nearest]
-        yield from (
-            one
-            for one in group
-            if not one.n_failed and acceptance.no_rival_is_better(one, group).passed
-        )
+    """Yields the nearest exact solver, which only edits can rule out, and the nearest of the rest
+    with its close rival. Then it yields any that could pass, and the nearest whose examples take
+    steps, as a yardstick for edits."""
+    solvers = [one for one in entries if one.score.program.solves]
+    others = [one for one in entries if one not in solvers]
+    yield from solvers[:1]
+    yield from (one for one in others[:2] if size(one.score.loss - others[0].score.loss) < HOPELESS)
+    for group in (solvers, others):
+        unbeaten = (one for one in group if acceptance.no_rival_is_better(one, group).passed)
+        yield from (one for one in unbeaten if not one.n_failed)
     in_tokens = (one for one in others if not one.score.program.keeps_w and one.name != "smoother")
     yield from islice(in_tokens, 1)

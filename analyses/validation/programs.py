@@ -3,22 +3,24 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import pandas as pd
 
 from icl_lens.analyses.programs.procedure import SearchAndTests
 from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.analyses.validation.suite import Bench, Rate, Suite, mark
+from icl_lens.models.adapters.wrapped import Wrapped
 from icl_lens.models.interface import Model
 from icl_lens.models.wired.fresh import fresh
 from icl_lens.models.wired.learners import CAUSAL_ONLY, ENCODER_ONLY, LEARNERS, MIXED, Draw
 from icl_lens.models.wired.outsiders import OUTSIDERS
-from icl_lens.models.wired.programs import Learner, plant
+from icl_lens.models.wired.programs import Learner, PlantedStep, ProgramNet, plant
 from icl_lens.seeds import seeded
 from icl_lens.storage.journal import Row
 from icl_lens.tasks.layouts import Layout
 
-K = 10
+K, TOLERANCE = 10, 0.1
 SIZES = (2000, 4000, 10_000)
 """The numbers of prompts at which a name must be the same. Other suites use the second."""
 Found = dict[str, pd.DataFrame]
@@ -83,6 +85,23 @@ def planted_claims(
     found = searched(model, bench)
     yield mark(model.name, "its name", "present", name, accepted(found))
     yield from _wrong_names(model, found, [name])
+    yield from _rates(model, found) if accepted(found) == name else ()
+
+
+def _rates(model: Model, found: Found) -> Iterator[Row]:
+    """Yields claims on each rate of the answer's step, for the learners that state theirs."""
+    steps = cast(ProgramNet, cast(Wrapped, model).net).learner.steps
+    rows = found["program_constants"].query("constant == 'rate_y'")
+    for row in rows[rows["program"] == accepted(found)].itertuples():
+        if isinstance(step := steps[row.layer - 1], PlantedStep):
+            value, claim = f"{step.rate_y:.4g}", f"rate_y at layer {row.layer}"
+            is_near, is_inside = (
+                abs(row.value / step.rate_y - 1) <= TOLERANCE,
+                row.low <= step.rate_y <= row.high,
+            )
+            yield mark(model.name, claim, "rate", value, f"{row.value:.4g}", is_near)
+            bounds = f"{row.low:.4g} to {row.high:.4g}"
+            yield mark(model.name, f"the interval of {claim}", "interval", value, bounds, is_inside)
 
 
 def size_claims(bench: Bench) -> Iterator[Row]:
@@ -113,6 +132,8 @@ _PLANTED = [
     Rate("the right name", ["present"], 0.9),
     Rate("no wrong name", ["absent"], 58 / 60),
     _OF_LAYERS,
+    Rate(f"rates within {TOLERANCE:.0%}", ["rate"]),
+    Rate("rates inside their 95% interval", ["interval"]),
 ]
 _NEAR = [Rate("no wrong name", ["absent"], 28 / 30), Rate("no name at all", ["value"]), _OF_LAYERS]
 SUITES = [

@@ -13,6 +13,7 @@ _OF_THE_GRAMMAR = (
     "xx/1 product linear tanh",
     "uu/1",
     "ux/1",
+    "xu/1",
     "uu/uu",
     "xx/1 squared-distance exp",
     "xx/1 squared-distance softmax",

@@ -75,6 +75,11 @@ class Family(ABC):
         return (U,)
 
     @property
+    def form(self) -> str:
+        """What only the tests inside a model can tell from other variants of its name."""
+        return " ".join(register.name for register in self.registers)
+
+    @property
     def shared(self) -> Sequence[str]:
         """Its refinements: constants that are the same at every layer, and at 0 change nothing."""
         return ()
@@ -85,9 +90,9 @@ class Family(ABC):
         return False
 
     @property
-    def price(self) -> float:
-        """What its parts must earn together."""
-        return 0.0
+    def prices(self) -> Mapping[str, float]:
+        """What each of its parts must earn."""
+        return dict.fromkeys(self.shared, PART)
 
     def suited_to(self, masked: MaskedPrompts, n_steps: int) -> Self | None:
         """Returns the family as it is tried on such prompts, or None if it is not."""
@@ -172,7 +177,8 @@ class Program:
 
     @property
     def price(self) -> float:
-        return max(family.price for family in self.families) + NAMING_PART * (len(self.spans) - 1)
+        parts = {part: price for family in self.families for part, price in family.prices.items()}
+        return sum(parts.values()) + NAMING_PART * (len(self.spans) - 1)
 
     @property
     def n_constants(self) -> int:

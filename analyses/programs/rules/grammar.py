@@ -72,6 +72,11 @@ class Parts(Rule):
         return [*[family.U] * self.moves, *[family.LAST_STEP] * ("momentum" in self.extras)]
 
     @property
+    def form(self) -> str:
+        """In an encoder, GD++ gives the same answers whether its query or its key is u."""
+        return super().form + (self.vectors if self.name == "gd++" else "")
+
+    @property
     def shared(self) -> Sequence[str]:
         return [name for name in REFINEMENTS if name in self.extras]
 
@@ -80,10 +85,11 @@ class Parts(Rule):
         return "tanh" in self.extras
 
     @property
-    def price(self) -> float:
-        naming = self.extras & {"momentum", "tanh", "damped"}
-        n_naming = len(naming) + self.moves + (self.norm != "1") + (self.name == "softmax-gd")
-        return NAMING_PART * n_naming + PART * len(self.extras - naming - {"labels"})
+    def prices(self) -> Mapping[str, float]:
+        has = {"u": self.moves, "norm": self.norm != "1", "residuals": self.name == "softmax-gd"}
+        has |= {part: part in self.extras for part in ("momentum", "tanh", "damped")}
+        naming = {part: NAMING_PART for part, is_there in has.items() if is_there}
+        return dict.fromkeys(sorted(self.extras - {"labels"}), PART) | naming
 
     def suited_to(self, masked: MaskedPrompts, n_steps: int) -> Self | None:
         return self if masked.has_signs or not self.squashes else None

@@ -71,10 +71,6 @@ class Solver(Family):
     def shared(self) -> Sequence[str]:
         return sorted(self.refinements)
 
-    @property
-    def price(self) -> float:
-        return family.PART * len(self.refinements)
-
     def suited_to(self, masked: MaskedPrompts, n_steps: int) -> Self | None:
         return replace(self, is_like_tokens=n_steps == 1 or not masked.is_causal)
 
@@ -150,8 +146,8 @@ class Newton(Solver):
         return INVERSE, replace(W, is_carried=False)
 
     @property
-    def price(self) -> float:
-        return super().price + family.NAMING_PART
+    def prices(self) -> Mapping[str, float]:
+        return {**super().prices, "M": family.NAMING_PART}
 
     def drops(self) -> Mapping[str, Family]:
         return {**super().drops(), "M": GradientDescent(self.refinements, self.is_like_tokens)}

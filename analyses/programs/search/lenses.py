@@ -44,6 +44,12 @@ class LensReadings:
     def __len__(self) -> int:
         return len(self.prompts)
 
+    @property
+    def carried(self) -> Float[Tensor, "batch asked"] | None:
+        """The last label, in a layout whose query carries that."""
+        labels = [self.runner.tokens[position].label_of for position in self.runner.queries]
+        return None if None in labels else self.masked.y[:, labels]
+
     def first(self, n_prompts: int) -> "LensReadings":
         """Returns about so many of the readings, as whole pairs."""
         rows, grafts = slice(n_prompts - n_prompts % 2), self.masked.grafts
@@ -60,8 +66,13 @@ class LensReadings:
         return LensReadings(runner, prompts, runner.masked(prompts), *parts)
 
     def informative_layers(self) -> list[int]:
-        """Returns the layers from the first whose lens is informative. The last always counts."""
-        left = (self.lenses - self.answers).var(1).sum(1) / self.answers.var(0).sum()
+        """Returns the layers from the first whose lens is informative, beyond any label that the
+        query's own token carries. The last always counts."""
+        whole = self.answers.var(0)
+        if (labels := self.carried) is not None:
+            alike = torch.cosine_similarity(*(v - v.mean(0) for v in (labels, self.answers)), dim=0)
+            whole = whole * (1 - alike.square())
+        left = (self.lenses - self.answers).var(1).sum(1) / whole.sum()
         first = [*(left[:-1] < 1 - INFORMATIVE).tolist(), True].index(True)
         return list(range(first, len(left)))
 

@@ -40,11 +40,7 @@ class Objective:
         lenses = centred(readings.lenses[list(layers)]).mT.contiguous()
         self.lenses = lenses / (lenses.square().sum((1, 2), True).sqrt() + 1e-20)
         self.answers, self.moves = readings.answers.T, readings.moves.T
-        tokens = readings.runner.tokens
-        carried = (tokens[position].label_of for position in readings.runner.queries)
-        labels = [label for label in carried if label is not None]
-        self.labels = [self.masked.y[:, labels].T[None]] if labels else []
-        """In a layout whose query carries the last label, a lens can read that too."""
+        self.labels = [] if readings.carried is None else [readings.carried.T[None]]
         self.size = readings.answers.norm() + 1e-20
 
     def held(self, states: Iterable[State]) -> Float[Tensor, "state batch point"]:
@@ -52,7 +48,8 @@ class Objective:
         return torch.stack([state["answer"][:, self.points] for state in states])
 
     def values(self, program: Program, held: Tensor) -> Values:
-        """Returns, centred, what a lens may read after each step: f, the last step, and tanh f."""
+        """Returns, centred, what a lens may read after each step: f, the last step, tanh f,
+        and a label that the query carries."""
         f, squashes = held[..., : self.n_asked], program.families[-1].squashes
         f = (f.nan_to_num(0, 0, 0) if squashes else self.masked.clip(f)).mT
         others = [f[1:].tanh()] if squashes else []

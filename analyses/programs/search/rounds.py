@@ -23,9 +23,8 @@ from icl_lens.progress import track
 from icl_lens.threads import most_workers, side_by_side
 
 T = TypeVar("T")
-Key = tuple[str, frozenset[str], int]
-"""A name, the registers that a program keeps, and its number of rules. Only the tests inside the
-model can choose between variants that keep different registers, so the search keeps each."""
+Key = tuple[tuple[str, str], ...]
+"""The name and the form of each of a program's rules. The search keeps the best of each."""
 Move = tuple[int, str]
 """Which of a program's rules changes, and in which part."""
 
@@ -276,13 +275,16 @@ class Search:
 
     def _reduces(self, candidate: Candidate) -> bool:
         """Returns whether a special case of a program, with fewer parts, costs no more."""
-        program, cost = candidate
-        if len(program.spans) > 1:
-            others = [one for one in self.best.values() if len(one.program.spans) == 1]
-            return any(one.cost <= cost and not one.program.solves for one in others)
-        drops = program.families[0].drops().values()
-        keys = {_key(Program.of(family, self.layers, ())) for family in drops} - {_key(program)}
-        return any(self.best[key].cost <= cost for key in keys if key in self.best)
+        (program, cost), key = candidate, _key(candidate.program)
+        simpler = {
+            (*key[:span], (one.name, one.form), *key[span + 1 :])
+            for span, (family, _) in enumerate(program.spans)
+            for one in family.drops().values()
+        }
+        simpler |= {
+            k for k, one in self.best.items() if len(k) < len(key) and not one.program.solves
+        }
+        return any(self.best[k].cost <= cost for k in (simpler - {key}) & self.best.keys())
 
     def _polished(self, program: Program) -> Program:
         """Returns `program` fitted to all prompts, with 0 for each rate that does nothing, such as
@@ -300,7 +302,7 @@ class Search:
 
 
 def _key(program: Program) -> Key:
-    return program.name, frozenset(one.name for one in program.registers), len(program.spans)
+    return tuple((family.name, family.form) for family, _ in program.spans)
 
 
 def _is_users(program: Program) -> bool:

@@ -12,11 +12,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from icl_lens.analyses.programs.rules.family import ANSWER, LAST_STEP, Register, U
+from icl_lens.analyses.programs.rules.family import ANSWER, LAST_STEP, Register
 from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.analyses.programs.search.scores import correlation, mean, share
 from icl_lens.analyses.programs.tests.encoders import Encoders
 from icl_lens.analyses.programs.tests.traces import SQUASHED, Held, Trace
+from icl_lens.probes.fit.ridge import Ridge
 from icl_lens.seeds import seeded
 from icl_lens.stats.estimate import Estimate
 from icl_lens.storage.journal import Row
@@ -24,8 +25,6 @@ from icl_lens.tasks.prompts import Prompts
 
 SIZE = 0.5
 """A register goes this far toward its value in another prompt."""
-FIRST_EDITED = 2
-"""Earlier points have seen so little that their registers coincide, and no encoder parts them."""
 STILL = 1e-7
 """Answers that move by less than this share of their mean square were only rounded differently."""
 Place = tuple[Register, int]
@@ -91,10 +90,7 @@ class Editor:
         runner, own = self.runner, self.encoders.own(traces[0].masked)
         ks, points = answers.new_tensor(runner.ks), torch.arange(runner.n_points).to(answers)
         draws = torch.rand(len(prompts), 1, generator=self.generator).to(answers)
-        first = min(FIRST_EDITED, runner.ks[-1] - 1)
-        example = first + (draws * (runner.ks[-1] - first)).floor()
-        contexts = ks[ks > first]
-        context = contexts[(draws * len(contexts)).long()]
+        example, context = (draws * runner.ks[-1]).floor(), ks[(draws * len(ks)).long()]
 
         def edited(i: int, place: Place) -> Moves:
             (register, layer), trace = place, traces[i]
@@ -147,17 +143,20 @@ def _edit(
 ) -> tuple[Held, Float[Tensor, "batch point"]]:
     """Returns the registers with one changed `where` it is 1, and the program's last answers then.
 
-    The change is of the size that the register has. For u and f, which start from or end at the
-    point's own input, it is of the size of their distance from that if that is less.
+    Only what the point's input and its other registers leave open of it is changed. No encoder
+    could learn what a larger change means, since no prompt has one.
     """
     program, masked, state = trace.program, trace.masked, trace.states[step]
     held = dict(trace.after(step))
-    values = state[register.name].nan_to_num(0, 0, 0) if register.is_per_context else held[register]
-    anchor = {U: masked.x, ANSWER: masked.y[..., None]}.get(register, 0)
-    sizes = (one.abs().mean((0, 2), keepdim=True) for one in (values, values - anchor))
-    rest = values.where(torch.lt(*sizes), values - anchor)
-    change = SIZE * (rest.roll(1, 0) - rest) * where[..., None]
     together = [register, *([LAST_STEP] if register == ANSWER and _is_first(trace, step) else [])]
+    if register.is_per_context:
+        rest = state[register.name].nan_to_num(0, 0, 0)
+    else:
+        others = [values for one, values in held.items() if one not in (*together, SQUASHED)]
+        known = torch.cat([masked.x, masked.y[..., None], *others], dim=-1).transpose(0, 1)
+        own = held[register].transpose(0, 1)
+        rest = (own - Ridge().add(known, own).solve()(known)).transpose(0, 1)
+    change = SIZE * (rest.roll(1, 0) - rest) * where[..., None]
     names = (one.name for one in together if one.name in state)
     edited = state | {name: state[name] + change.view_as(state[name]) for name in names}
     if register.is_per_context:  # a solver keeps it along other axes than the model does

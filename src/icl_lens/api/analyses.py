@@ -86,6 +86,7 @@ def extract(
     *,
     k: Numbers = None,
     families: Names = None,
+    to: Names = None,
     n_prompts: int | None = None,
     max_memory: float | None = None,
     shift: str | None = None,
