@@ -38,6 +38,10 @@ class Analysis:
         """Returns about how many points it takes through the whole model, for a cost estimate."""
         return 0
 
+    def other_seconds(self) -> float:
+        """Returns about how long it takes besides, if that can be long. It may time a trial."""
+        return 0
+
     def run(self, journal: Journal) -> Iterable[Piece]:
         """Returns the measurements. `journal` is keyed by the model and the seed."""
         raise NotImplementedError

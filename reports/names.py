@@ -16,6 +16,9 @@ COLOURS = {
     **{"gd": ORANGE, "averaging": PINK, "knn": SKY, "newton": VERMILION, "newton-fu": WINE},
     **{"gd++": OLIVE, "cg": INDIGO, "sgd": SKY, "ridge-path": GREEN, "lasso": OLIVE},
     **{"gram-schmidt": WINE, "gram-schmidt-ux": VERMILION, "batch-gd": PINK},
+    **{"momentum": SKY, "logistic-gd": BLUE, "kernel-gd": ORANGE, "softmax-gd": VERMILION},
+    **{"smoother": PINK, "kernel-ridge": INDIGO, "none": GREY},
+    **{"identified": INDIGO, "consistent": SKY, "unexplained": "#F4D9C6", "idle": "#EFEFEF"},
     **{"tree": GREEN, "sign-tree": INDIGO, "xgboost": ORANGE, "sign-xgboost": VERMILION},
     **{"xty": ORANGE, "w_ols": BLUE, "xtx": PINK, "w_ridge": GREEN, "w_bayes": WINE},
     **{"noise_level": GREEN, "same_noise": VERMILION, "random": GREY},
@@ -36,6 +39,8 @@ LABELS = {
     **{"cg": "conjugate gradients", "sgd": "one-pass SGD", "ridge-path": "ridge path"},
     **{"gram-schmidt": "parallel Gram–Schmidt", "batch-gd": "batch GD"},
     **{"gram-schmidt-ux": "parallel Gram–Schmidt (norm u·x)"},
+    **{"momentum": "GD with momentum", "logistic-gd": "logistic GD", "kernel-gd": "kernel GD"},
+    **{"softmax-gd": "softmax GD", "smoother": "kernel smoothing", "kernel-ridge": "kernel ridge"},
     **{"mlp": "MLP", "bayes": "Bayes", "not_found": "not found", "from_xty": "from Xᵀy alone"},
     **{"single_position": "best single token", "spd": "SPD", "ilwd": "ILWD"},
     "own_input": "the token's own input",
@@ -47,7 +52,7 @@ LABELS = {
 
 
 def label(name: str) -> str:
-    return LABELS.get(name, name)
+    return ", then ".join(LABELS.get(rule, rule) for rule in name.split(" + "))
 
 
 FORMULAS = {"Xᵀy": r"$X^\top y$", "XᵀX": r"$X^\top X$", "R²": "$R^2$"}

@@ -7,7 +7,7 @@ from transformer_lens.hook_points import HookPoint
 
 import icl_lens
 from icl_lens import InputError
-from icl_lens.analyses.behaviour.comparison import implicit_weights
+from icl_lens.analyses.behaviour.linearity import implicit_weights
 from icl_lens.api import studies
 from icl_lens.kernels import onednn_linear
 from icl_lens.seeds import seeded

@@ -13,6 +13,7 @@ from icl_lens.analyses.decoding.decodability import PLACE
 from icl_lens.analyses.decoding.ladder import RUNGS
 from icl_lens.analyses.decoding.probing import PROBE_VERDICTS
 from icl_lens.analyses.decoding.token_verdicts import TOKEN_VERDICTS
+from icl_lens.analyses.programs.tables import EXPLAINED, LAYERS
 from icl_lens.storage.columns import Column
 from icl_lens.storage.tables import Tables, TableSpec
 
@@ -39,6 +40,13 @@ REPLICATION = TableSpec(
     n_seeds=REPLICATED.columns["n_seeds"],
     replicates=REPLICATED.columns["replicates"],
 )
+LAYER_REPLICATION = TableSpec(
+    "layer_replication",
+    "How many seeds of a variant, which `model` names, gave a layer each rule and verdict",
+    "model* layer* rule* verdict* agreeing n_seeds replicates",
+    **{name: LAYERS.columns[name] for name in ("rule", "verdict")},
+    **{name: REPLICATED.columns[name] for name in ("agreeing", "n_seeds", "replicates")},
+)
 DECODABLE = TableSpec(
     "decodable",
     "Each model's probes against their floors: the linear ones, if they were fitted",
@@ -57,7 +65,16 @@ NEAREST = TableSpec(
     "model* reference* value low high nearest",
     nearest=Column("flag", "Whether it is the nearest, or ties with that"),
 )
-ACROSS_MODELS = (MODELS, REPLICATION, DECODABLE, EMERGENCE, NEAREST, SEED_MEANS, REPLICATED)
+ACROSS_MODELS = (
+    MODELS,
+    REPLICATION,
+    LAYER_REPLICATION,
+    DECODABLE,
+    EMERGENCE,
+    NEAREST,
+    SEED_MEANS,
+    REPLICATED,
+)
 
 
 def combine(
@@ -78,7 +95,18 @@ def combine(
     final = models[models["final"]]
     if verdicts and len(final):
         combined[REPLICATION.name] = replication(pd.concat(verdicts), final)
+    if LAYERS.name in combined and len(layers := LAYERS.of(combined).merge(final)):
+        combined[LAYER_REPLICATION.name] = _layer_replication(layers)
     return {MODELS.name: models, **combined, **over_seeds(combined, final)}
+
+
+def _layer_replication(layers: pd.DataFrame) -> pd.DataFrame:
+    """A layer that is not explained has no rule, whichever program came nearest."""
+    layers = layers.assign(rule=layers["rule"].where(layers["verdict"].isin(EXPLAINED), "none"))
+    counts = layers.groupby(["variant", "layer", "rule", "verdict"]).size().rename("agreeing")
+    counts = counts.reset_index().rename(columns={"variant": "model"})
+    counts["n_seeds"] = counts["model"].map(seeds_of(layers))
+    return LAYER_REPLICATION.make(counts.assign(replicates=replicates(counts)))
 
 
 def _summaries(tables: Tables) -> dict[str, pd.DataFrame]:

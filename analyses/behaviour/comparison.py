@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from icl_lens.analyses.behaviour.competence import COMPETENCE, against_a_constant
+from icl_lens.analyses.behaviour.linearity import (
+    QUERIES_PER_DIM,
+    implicit_weights,
+    linear_fit,
+    why_not_linear,
+)
 from icl_lens.analyses.behaviour.references import as_reference, named_apart, other_model, unseen_by
 from icl_lens.errors import InputError
 from icl_lens.memory import GB, require
@@ -22,14 +27,12 @@ from icl_lens.stats.estimate import Estimate
 from icl_lens.storage.journal import Journal, Piece, Row
 from icl_lens.tasks.references.algorithm import Algorithm
 from icl_lens.tasks.references.named import algorithm
-from icl_lens.tasks.references.solvers import answers_of, pseudo_inverse
 from icl_lens.tasks.shifts import Episodes, Shift, shift
 from icl_lens.tasks.task import Task
 
 DEFAULT_PROMPTS, FEWEST_PROMPTS = 2000, 10
 ILWD_SHARE, FEWEST_FOR_ILWD = 0.1, 50
 """ILWD asks many queries after each context, so it uses this share of the prompts."""
-QUERIES_PER_DIM = 8
 
 Key = tuple[str, str, str]
 """What a row measures: its metric, its predictor and its reference."""
@@ -50,7 +53,7 @@ class Comparison:
     seed: int
     noise: float | None
     model_notes: list[str]
-    """What a reader must know about the models among the references."""
+    """What a reader must know about the model, and about the models among the references."""
     with_weights: bool = True
     """Whether ILWD, the distance between implicit linear weights, is measured too."""
     n_queries: int = 1
@@ -99,6 +102,9 @@ class Comparison:
         references = list(named_apart(made))
         notes = [f"{one.name}: {n}" for one in models[1:] for n in training_data(one).notes()]
         seed, noise, has_slope = options.seed, options.noise, not task.is_piecewise_constant
+        if has_slope and (reason := why_not_linear(model, seed)):
+            notes.append(f"Implicit weights (ILWD) are left out: {reason}.")
+            has_slope = False
         plan = cls(model, task, references, how, ks, n_prompts, eta, seed, noise, notes, has_slope)
         plan.trial()
         return plan
@@ -264,10 +270,7 @@ def _weight_gaps(plan: Comparison, episodes: Episodes, k: int) -> tuple[Gaps, fl
     x, y, d = episodes.prompts.x[:n, :k], episodes.prompts.y[:n, :k], plan.task.n_dims
     queries = plan.task.draw_x(n, QUERIES_PER_DIM * d, seeded(plan.seed, "queries", k))
     answers = plan.model.predict_queries(x, y, queries).double().cpu()
-    ours = implicit_weights(queries, answers)
-    residual = (answers - answers_of(ours, queries)).square().sum()
-    # The fit spends d of each context's degrees of freedom, which would flatter R².
-    unexplained = residual / (1 - 1 / QUERIES_PER_DIM) / answers.square().sum()
+    ours, r2 = linear_fit(queries, answers)
     gaps = {}
     for one in plan.references:
         if one.weights and one.is_linear:
@@ -275,11 +278,4 @@ def _weight_gaps(plan: Comparison, episodes: Episodes, k: int) -> tuple[Gaps, fl
         else:
             apart = ours - implicit_weights(queries, one.answer(x, y, queries))
         gaps["ilwd", "model", one.name] = (apart @ plan.task.moments * apart).sum(-1)
-    return gaps, float(1 - unexplained)
-
-
-def implicit_weights(
-    queries: Float[Tensor, "batch query dim"], answers: Float[Tensor, "... batch query"]
-) -> Float[Tensor, "... batch dim"]:
-    """Returns the least-squares fit to the answers after each context. Needs queries ≫ dim."""
-    return torch.einsum("bdq,...bq->...bd", pseudo_inverse(queries), answers.double())
+    return gaps, r2

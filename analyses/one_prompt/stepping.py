@@ -12,12 +12,12 @@ from torch import Tensor
 
 from icl_lens.analyses.programs import tables as specs
 from icl_lens.analyses.programs.rules.builtin import built_in
-from icl_lens.analyses.programs.rules.family import Program, Register
-from icl_lens.analyses.programs.rules.grammar import Rule
+from icl_lens.analyses.programs.rules.family import ANSWER, Program, Register
+from icl_lens.analyses.programs.rules.written import Rule
 from icl_lens.analyses.programs.search.lenses import AnswerLenses
 from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.analyses.programs.tests.heads import scores_hook, sources
-from icl_lens.analyses.programs.tests.traces import Trace, by_role
+from icl_lens.analyses.programs.tests.traces import Trace, at_tokens, by_role
 from icl_lens.errors import InputError
 from icl_lens.models.interface import Model
 from icl_lens.probes.fit.ridge import Affine, Ridge
@@ -43,6 +43,11 @@ class _Probe(NamedTuple):
     tokens: list[Token]
     read: Affine
     r2: float
+
+
+def shown_registers(program: Program) -> list[Register]:
+    """Returns a program's registers, or its answer if it keeps nothing else."""
+    return program.registers or [ANSWER]
 
 
 class Stepper:
@@ -76,13 +81,16 @@ class Stepper:
         return self._programs[prompt.k]
 
     def _stored_program(self, prompt: Prompts) -> Program:
-        name = self.rows["program"].iloc[0]
-        if (family := built_in(name)) is None:
+        if self.rows["parts"].isna().any():
+            name = self.rows["program"].iloc[0]
             raise InputError(f"'{name}' is a user's own family, and a result's code is never run.")
         masked, stored = self._runner(prompt.k).masked(prompt), specs.constants_by_layer(self.rows)
-        extra = [n for n in family.refinements(masked) if n in stored and stored[n].any()]
-        table = stored[[*family.constants(masked), *extra]].to_dict("records")
-        return Program(family, self.rows["layer"].tolist(), table)
+        families, layers = list(map(built_in, self.rows["parts"])), self.rows["layer"].tolist()
+        table = [
+            {name: float(stored[name][layer]) for name in family.starts(masked)}
+            for family, layer in zip(families, layers, strict=True)
+        ]
+        return Program(families, layers, table)
 
     def answers(self, prompt: Prompts, k: int) -> Pair:
         """Returns the answer after k examples at each of the program's layers, and each lens."""
@@ -94,7 +102,7 @@ class Stepper:
         """Returns a register [width, token], at the role of token where it decodes best."""
         runner, program = self._runner(prompt.k), self.program(prompt)
         tokens, read, r2 = self._probes(prompt.k)[register, step]
-        own = Trace(program, runner.masked(prompt)).at(register, step, tokens)[:, 0]
+        own = at_tokens(Trace(program, runner.masked(prompt)).after(step), register, tokens)[:, 0]
         resid = runner.streams(prompt, [t.position for t in tokens])[program.layers[step]][:, 0]
         return Pair(own.T, read(resid).T, f"held-out R² {r2:.2f}", [t.name for t in tokens])
 
@@ -106,24 +114,27 @@ class Stepper:
 
         def probe(tokens: list[Token], register: Register, step: int) -> _Probe:
             resid = streams[program.layers[step]][[token.position for token in tokens]]
-            truth = trace.at(register, step, tokens)
+            truth = at_tokens(trace.after(step), register, tokens)
             read = Ridge().add(*(one[:, :n_fit].flatten(0, 1) for one in (resid, truth))).solve()
             left = (read(resid[:, n_fit:]) - truth[:, n_fit:]).square().mean()
             return _Probe(tokens, read, 1 - float(left / truth[:, n_fit:].var(1).mean()))
 
-        roles = by_role(runner.tokens).values()
+        roles = [
+            some for some in by_role(runner.tokens, self.model.layout).values() if len(some) > 1
+        ]
+        roles = roles or [list(runner.tokens.tokens)]
         return {
             key: max((probe(tokens, *key) for tokens in roles), key=lambda one: one.r2)
-            for key in product(program.family.registers, range(len(program.layers)))
+            for key in product(shown_registers(program), range(len(program.layers)))
         }
 
     def weights(self, prompt: Prompts, step: int) -> Pair:
-        """Returns aᵢⱼ [point, example] and the best-matching head's scores, each row less its mean
+        """Returns its scores [point, example] and the best-matching head's, each row less its mean
         (which a softmax ignores), and NaN where i cannot see j."""
         program, runner = self.program(prompt), self._runner(prompt.k)
-        family, layer, masked = program.family, program.layers[step], runner.masked(prompt)
+        family, layer, masked = program.families[step], program.layers[step], runner.masked(prompt)
         if not isinstance(family, Rule):
-            raise InputError("This program keeps a w, so it has no aᵢⱼ to compare with a head.")
+            raise InputError("This program gives no example a score to compare with a head.")
         heads = self.tables.get(specs.HEADS.name)
         if heads is None or (heads := heads[heads["layer"] == layer]).empty:
             raise InputError("No head is shown: this step does nothing, or heads are not exposed.")
@@ -133,7 +144,7 @@ class Stepper:
         scores = scores[0, int(best["site"].partition("H")[2]), runner.tokens.inputs]
         scores = scores[:, sources(runner)[best["source"]]] * (1 if best["correlation"] > 0 else -1)
         before, sees = list(program.states(masked))[step], masked.sees[:, :-1]
-        a = family.weights(masked, before, program.table[step])[0, :, :-1]
+        a = family.scores(masked, before, program.table[step])[0]
         about = f"{best['site']} (correlation {best['correlation']:+.2f} over many prompts)"
         examples = range(1, prompt.k + 1)
         return Pair(_centred(a, sees), _centred(scores, sees), about, examples, has_one_unit=False)

@@ -7,7 +7,6 @@ import pandas as pd
 from icl_lens.analyses.decisions import Decision
 from icl_lens.analyses.programs import tables as specs
 from icl_lens.analyses.programs.rules.builtin import built_in
-from icl_lens.analyses.programs.rules.family import Family
 from icl_lens.analyses.programs.tests.heads import HEAD_MATCH
 from icl_lens.stats.significance import clears, standard_error, threshold
 from icl_lens.storage.journal import Piece
@@ -17,12 +16,10 @@ MOVES_ALIKE = 0.3
 """The correlation at which the model moves as the program does, when order or a head is changed."""
 NEAR = 0.1
 """The most of the answers' mean square that a program may leave, and still be said to come near."""
-EXPLAINED = ("identified", "consistent")
 _APART = "the 95% intervals do not overlap"
 PROGRAM = Decision("program")
 STEP_OF_LAYER = Decision("step that a layer takes")
 TEST_PASSED = Decision("test of the program")
-VERDICT_OF_LAYER = Decision("verdict of a layer")
 A_RULE_APPLIES = Decision("a rule applies")
 AGAINST_REFERENCE = Decision("program's answers")
 _AGAINST_SHIFTED = Decision("program's answers under a shift, against {}'s")
@@ -33,9 +30,9 @@ DAMPING_RISES = Decision("damping rises with the noise")
 
 
 def rates_of_chosen(tables: Tables) -> Mapping[str, str]:
-    """Returns the chosen program's `rates`. A user's family has the default ones."""
+    """Returns the chosen program's `rates`. A user's family has none."""
     parts = specs.PROGRAMS.of_chosen(tables)["parts"].dropna()
-    return (built_in(parts.iloc[0]) if len(parts) else Family).rates
+    return built_in(parts.iloc[0]).rates if len(parts) else {}
 
 
 def against_when_shifted(reference: str) -> Decision:
@@ -58,12 +55,7 @@ def conclusions(tables: Tables) -> Iterator[Piece]:
     marks = {test: "passed" if passed else "failed" for test, passed in own["passed"].items()}
     yield TEST_PASSED.record(marks, f"the thresholds in acceptance.csv, for {chosen}")
 
-    by_layer = {
-        str(row.layer): f"{row.verdict}, {row.rule}" if row.verdict in EXPLAINED else row.verdict
-        for row in specs.LAYERS.or_empty(tables).itertuples()
-    }
-    yield VERDICT_OF_LAYER.record(by_layer, "the five tests at that layer, against every rival")
-    is_explained = specs.LAYERS.or_empty(tables)["verdict"].isin(EXPLAINED).any()
+    is_explained = specs.LAYERS.or_empty(tables)["verdict"].isin(specs.EXPLAINED).any()
     applies = "yes" if is_explained or own["value"]["answers"] <= NEAR else "no"
     rule = f"a layer passes its tests, or a program leaves at most {NEAR} of the answers"
     yield A_RULE_APPLIES.record({"model": applies}, rule)

@@ -96,6 +96,8 @@ class Extraction(Analysis):
         if not self.study.source.has_model:
             return "it needs a live model, and a recording holds only activations."
         model = self.runner.model
+        if not model.n_layers:
+            return f"{model.name} has only a layer 0. Name its embedding and its blocks as layers."
         if model.task.is_costly and self.study.command != "extract":
             return f"it is slow on a {model.task.kind} task, so only the command `extract` runs it."
         if self.n_prompts < (fewest := max(FEWEST_PROMPTS, PROMPTS_PER_WIDTH * model.d_model)):
@@ -126,6 +128,9 @@ class Extraction(Analysis):
 
     def n_points_run(self) -> float:
         return SearchAndTests(self.runner, self.n_prompts).n_passes() * self.runner.n_points
+
+    def other_seconds(self) -> float:
+        return SearchAndTests(self.runner, self.n_prompts).seconds_to_search()
 
     def run(self, journal: Journal) -> Iterator[Piece]:
         piece = journal.about(self.settings).once("programs", self._extract)

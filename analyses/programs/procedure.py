@@ -3,16 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from timeit import repeat
 
 import torch
 
 from icl_lens.analyses.programs import rows as write
-from icl_lens.analyses.programs.listing import text_row
-from icl_lens.analyses.programs.rules.builtin import BUILT_IN
-from icl_lens.analyses.programs.rules.family import Family
+from icl_lens.analyses.programs.listing import N_FOR_OTHER_KS, text_row
+from icl_lens.analyses.programs.rules.builtin import BUILT_IN, built_in
+from icl_lens.analyses.programs.rules.family import ANSWER, Family, Program
 from icl_lens.analyses.programs.search.fitting import intervals
 from icl_lens.analyses.programs.search.lenses import MOST_GRAFTS, AnswerLenses, LensReadings
-from icl_lens.analyses.programs.search.rounds import HOPELESS, Search
+from icl_lens.analyses.programs.search.rounds import HOPELESS, Search, first_size
 from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.analyses.programs.search.scores import score
 from icl_lens.analyses.programs.tests import acceptance, heads, stress
@@ -22,6 +23,7 @@ from icl_lens.analyses.programs.tests.inside import Inside, examine
 from icl_lens.analyses.programs.tests.layers import LayerJudge
 from icl_lens.analyses.programs.tests.state import StateTest
 from icl_lens.analyses.programs.tests.stitching import NONE
+from icl_lens.models.inputs import TRIAL_POINTS
 from icl_lens.models.interface import Model
 from icl_lens.storage.journal import Row
 from icl_lens.tasks.references.algorithm import Algorithm
@@ -33,8 +35,11 @@ MOST_EXAMINED = 4
 MOST_WORK, MOST_PAIRS = 3_000_000, 10_000_000
 """Bound the last round of the search, whose time grows as answers × layers², and the memory of any
 set of prompts, which grows as the pairs of points in them."""
-N_QUERIES = 8
-"""How many queries follow each context of an encoder, where programs are fitted and scored."""
+N_QUERIES, EXAMPLES_PER_QUERY = 8, 8
+"""Where programs are fitted and scored, so many queries follow each context of an encoder, or one
+for so many examples if that is more."""
+STEPS_PER_SEARCH = 800
+"""About how many steps on the first round's prompts a search takes, over its layers squared."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +56,14 @@ class SearchAndTests:
     @property
     def asking(self) -> ModelRunner:
         """The runner for the search. A data file must have rows for its queries."""
-        task, k = self.runner.model.task.scoring, self.runner.ks[-1]
-        if self.runner.is_causal or task.has_own_query:
+        task, k = self.runner.model.task, self.runner.ks[-1]
+        if self.runner.is_causal or task.scoring.has_own_query:
             return self.runner
-        n_rows = task.source_of_x.n_rows if task.source_of_x else 0
-        return replace(self.runner, n_queries=min(N_QUERIES, n_rows - k) if n_rows else N_QUERIES)
+        sources = filter(None, (task.source_of_x, task.scoring.source_of_x))
+        spare = [source.n_rows - k for source in sources if source.n_rows]
+        return replace(
+            self.runner, n_queries=min([max(N_QUERIES, k // EXAMPLES_PER_QUERY), *spare])
+        )
 
     def count(self, share: float, fewest: int, is_asking: bool = False) -> int:
         """Returns the size of a set of prompts. An encoder gives one answer a pass, so it needs
@@ -74,7 +82,21 @@ class SearchAndTests:
         n_layers, asking = self.runner.model.n_layers, self.asking
         searched = self.n_to_fit(max(1, n_layers)) + self.count(0.26, 800, is_asking=True)
         inside = self.count(0.02, 200) * 5 * n_layers
-        return 1.8 * self.n_prompts + searched * (asking.n_queries + MOST_GRAFTS) + inside
+        k = self.runner.ks[-1]
+        other_ks = (
+            0 if self.runner.is_causal else N_FOR_OTHER_KS * min(k, TRIAL_POINTS) ** 2 / (2 * k)
+        )
+        return (
+            1.8 * self.n_prompts + other_ks + searched * (asking.n_queries + MOST_GRAFTS) + inside
+        )
+
+    def seconds_to_search(self) -> float:
+        """Returns about how long the search takes, from the time of one step of a softmax."""
+        runner, family = self.asking, built_in("xx/1 squared-distance softmax")
+        masked = runner.masked(runner.prompts("cost", first_size(len(runner.asked))))
+        program = Program.of(family, [1], [family.starts(masked)])
+        seconds = min(repeat(lambda: program.answers(masked), number=1, repeat=3))
+        return STEPS_PER_SEARCH * runner.model.n_layers**2 * seconds
 
     def bytes_needed(self) -> int:
         """Returns the memory for the moments of lenses and encoders, the streams kept, and each
@@ -112,7 +134,7 @@ class SearchAndTests:
         by_none, stepping = self._examine(entries)
         rivals = [one for one in entries if not one.is_ruled_out]
         for one in entries:
-            one.outcomes.insert(2, acceptance.no_rival_is_better(one, rivals))
+            one.outcomes.append(acceptance.no_rival_is_better(one, rivals))
 
         by_standing = sorted(entries, key=lambda one: one.standing)
         of_each_name = {one.name: one for one in reversed(by_standing)}
@@ -137,26 +159,28 @@ class SearchAndTests:
         return rows | self._further(lenses, fit, test, named, chosen)
 
     def _examine(self, entries: list[Entry]) -> tuple[list[Row], Inside | None]:
-        """Runs the last three tests on the programs that are worth it. Returns the rows of `none`,
-        and the nearest program that predicts moves of the examples' edits."""
-        wanted = list(dict.fromkeys(_worth_examining(entries)))
-        states = StateTest(self.runner, self.twins, self.count(0.075, 600, is_asking=True))
-        n_fit = max(
-            self.count(0.15, 600, is_asking=True),
-            self.count(0, 300),
-            100 * self.runner.model.n_dims,
+        """Runs the last three tests on the programs that are worth it, until ruling some out has
+        promoted no other. Returns the rows of `none`, and the nearest program that predicts moves
+        when an example's answer is edited."""
+        model, states = (
+            self.runner.model,
+            StateTest(self.runner, self.twins, self.count(0.075, 600, is_asking=True)),
         )
-        for first in range(0, len(wanted), MOST_EXAMINED):
-            group = wanted[first : first + MOST_EXAMINED]
-            programs = [one.score.program for one in group]
-            found, none = examine(self.runner, programs, states, n_fit, self.count(0.02, 200))
-            for one, inside in zip(group, found, strict=True):
+        n_fit = max(self.count(0.15, 600, is_asking=True), self.count(0, 300), 100 * model.n_dims)
+        n_test = max(self.count(0.02, 200), 8 * model.n_dims)
+        while wanted := [one for one in dict.fromkeys(_worth_examining(entries)) if not one.inside]:
+            programs = [one.score.program for one in wanted[:MOST_EXAMINED]]
+            found, none = examine(self.runner, programs, states, n_fit, n_test)
+            for one, inside in zip(wanted, found, strict=False):
                 one.inside = inside
-        insides = (one.inside for one in entries if one.inside and one.inside.edits)
-        stepping = next((one for one in insides if not one.program.keeps_w), None)
-        for one in entries:
-            one.outcomes += acceptance.last_three_tests(one.inside, stepping) if one.inside else ()
-        return list(none.rows(NONE, range(self.runner.model.n_layers + 1))), stepping
+            insides = [one.inside for one in entries if one.inside]
+            stepping = next(
+                (one for one in insides if any(part == ANSWER for part, _ in one.edits)), None
+            )
+            for one in entries:
+                later = acceptance.last_three_tests(one.inside, stepping) if one.inside else ()
+                one.outcomes = [*acceptance.predicts(one.score), *later]
+        return list(none.rows(NONE, range(model.n_layers + 1))), stepping
 
     def _further(
         self,
@@ -188,15 +212,16 @@ class SearchAndTests:
 
 
 def _worth_examining(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """Yields the nearest exact solver, which only edits can rule out, and the nearest of the rest
-    with its close rival. Then it yields any that could pass, and the nearest whose examples take
-    steps, as a yardstick for edits."""
+    """Yields the nearest whose examples take steps, as a yardstick for edits; the nearest exact
+    solver; the nearest of the rest, with its close rival; and any other that could pass."""
     solvers = [one for one in entries if one.score.program.solves]
-    others = [one for one in entries if one not in solvers]
-    yield from solvers[:1]
+    live = [one for one in entries if not one.is_ruled_out]
+    others = [one for one in live if one not in solvers]
+    yield from islice(
+        (one for one in others if not one.score.program.keeps_w and one.name != "smoother"), 1
+    )
+    yield from (*solvers[:1], *live[:1])
     yield from (one for one in others[:2] if size(one.score.loss - others[0].score.loss) < HOPELESS)
-    for group in (solvers, others):
-        unbeaten = (one for one in group if acceptance.no_rival_is_better(one, group).passed)
-        yield from (one for one in unbeaten if not one.n_failed)
-    in_tokens = (one for one in others if not one.score.program.keeps_w and one.name != "smoother")
-    yield from islice(in_tokens, 1)
+    yield from (
+        one for one in live if not one.n_failed and acceptance.no_rival_is_better(one, live).passed
+    )

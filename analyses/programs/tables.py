@@ -10,6 +10,8 @@ from icl_lens.storage.journal import Row
 from icl_lens.storage.tables import Tables, TableSpec
 
 PROGRAM_FILE = "program.py"
+EXPLAINED = ("identified", "consistent")
+"""The verdicts of a layer at which its rule passes the tests."""
 _BY_LAYER = {
     "rate_x": Column("number", "The step of u. A constant that a rule lacks is blank"),
     "rate_y": Column("number", "The step of the answer"),
@@ -40,7 +42,8 @@ class ProgramTable(TableSpec):
         super().__init__(name, meaning, layout, **own)
 
     def of_chosen(self, tables: Tables) -> pd.DataFrame:
-        return self.of(tables)[self.of(tables)["program"] == chosen_program(tables)]
+        rows = self.or_empty(tables)
+        return rows[rows["program"] == chosen_program(tables)]
 
 
 PROGRAMS = ProgramTable(
@@ -56,7 +59,7 @@ PROGRAMS = ProgramTable(
     parts=Column("text", "The parts of the layer's rule; blank for a user's own"),
     **_CONSTANTS,
 )
-PROGRAMS.is_open = True
+PROGRAMS.takes_more_columns = True
 LAYERS = TableSpec(
     "program_layers",
     "A verdict for each layer, on the accepted program or else the nearest",
@@ -82,7 +85,7 @@ ACCEPTANCE = ProgramTable(
     n_constants=Column("whole", "Fitted constants, over all layers"),
     test=Column(
         "text",
-        "`answers`, `lenses`, `rivals`, `state`, `stitching`, `edits`, `edit_slope` or `no_move`",
+        "`answers`, `lenses`, `grafts`, `rivals`, `state`, `stitching`, `edits`, `edit_slope` or `no_move`",
     ),
     threshold=Column(
         "number", "The limit, which [each test](extraction.md#the-five-tests) defines"

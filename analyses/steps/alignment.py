@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from icl_lens.analyses.analysis import Analysis, Study
-from icl_lens.analyses.behaviour.comparison import implicit_weights
+from icl_lens.analyses.behaviour.linearity import implicit_weights, why_not_linear
 from icl_lens.analyses.causal.sites import Fitted, Sites
 from icl_lens.analyses.causal.transfer import finite
 from icl_lens.analyses.decisions import Decision
@@ -75,13 +75,16 @@ class Steps(Analysis):
             gd(trial.x, trial.y, self.eta, [2**16])
 
     def applies(self) -> bool:
-        task = self.study.source.task
-        if not task.suits_solvers:
-            reason = f"its algorithms do not solve a {task.kind} task"
+        model, reason = self.study.source.model, None
+        if not model.task.suits_solvers:
+            reason = f"its algorithms do not solve a {model.task.kind} task"
+        elif bends := why_not_linear(model, self.options.seed):
+            reason = f"its algorithms are linear, and {bends}"
+        if reason:
             self.study.notes.append(f"Alignment was skipped: {reason}.")
-        elif not self.study.source.model.has_one_width:
+        elif not model.has_one_width:
             self.study.notes.append("Its own read-out cannot be applied to layers of other widths.")
-        return task.suits_solvers
+        return not reason
 
     def run(self, journal: Journal) -> list[Piece]:
         model, sites = self.study.source.model, self.study[Sites]

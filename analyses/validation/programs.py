@@ -37,6 +37,10 @@ def drawn(name: str, make: Callable[[Draw], Learner], seed: int, turn: int) -> M
     return plant(f"{name} {seed}", make(draw), K + 1, layout, seed=seed)
 
 
+def _learner(model: Model) -> Learner:
+    return cast(ProgramNet, cast(Wrapped, model).net).learner
+
+
 def _in_turn(names: Sequence[str], seed: int) -> tuple[str, int]:
     """Returns a draw's name and its turn. Consecutive draws go through every name."""
     rounds, index = divmod(seed, len(names))
@@ -67,11 +71,15 @@ def _about(model: Model, found: Found) -> Row:
 
 def _wrong_names(model: Model, found: Found, right: Sequence[str]) -> Iterator[Row]:
     """Yields the claims that no name but those in `right` is accepted, or identified at a layer."""
-    name, rules = accepted(found), {rule for one in right for rule in one.split(" + ")}
+    name, own = accepted(found), _learner(model).rules
     row = mark(model.name, "a wrong name", "absent", "", "" if name in right else name)
     yield row | _about(model, found)
-    identified = found["program_layers"].query("verdict == 'identified'")
-    wrong = [f"{r.rule} at layer {r.layer}" for r in identified.itertuples() if r.rule not in rules]
+    rows = found["program_layers"].query("verdict == 'identified'").itertuples()
+    wrong = [
+        f"{r.rule} at layer {r.layer}"
+        for r in rows
+        if r.rule not in (own[r.layer - 1 : r.layer] or right)
+    ]
     yield mark(model.name, "a wrong name of a layer", "absent", "", ", ".join(wrong)) | {
         "kind": "layer"
     }
@@ -90,7 +98,7 @@ def planted_claims(
 
 def _rates(model: Model, found: Found) -> Iterator[Row]:
     """Yields claims on each rate of the answer's step, for the learners that state theirs."""
-    steps = cast(ProgramNet, cast(Wrapped, model).net).learner.steps
+    steps = _learner(model).steps
     rows = found["program_constants"].query("constant == 'rate_y'")
     for row in rows[rows["program"] == accepted(found)].itertuples():
         if isinstance(step := steps[row.layer - 1], PlantedStep):
@@ -135,7 +143,7 @@ _PLANTED = [
     Rate(f"rates within {TOLERANCE:.0%}", ["rate"]),
     Rate("rates inside their 95% interval", ["interval"]),
 ]
-_NEAR = [Rate("no wrong name", ["absent"], 28 / 30), Rate("no name at all", ["value"]), _OF_LAYERS]
+_NEAR = [Rate("no wrong name", ["absent"], 30 / 32), Rate("no name at all", ["value"]), _OF_LAYERS]
 SUITES = [
     Suite("planted programs", partial(planted_claims, LEARNERS), 60, _PLANTED),
     Suite(

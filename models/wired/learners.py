@@ -80,17 +80,26 @@ def times(matrices: Tensor, vectors: Tensor) -> Tensor:
     return (matrices * vectors[..., None, :]).sum(-1)
 
 
-def _heavy_ball(p: Points, rate: float, momentum: float) -> Points:
-    step = p.corrected(p.x @ p.x.mT, rate).f - p.f + momentum * p.memory[..., 0]
+def _heavy_ball(p: Points, rate: float, momentum: float, power: int = 0) -> Points:
+    """`power` is that of the number of examples, by which the gradient is divided."""
+    count = p.sees.sum(1, keepdim=True).clamp(min=1)
+    step = p.corrected(p.x @ p.x.mT / count**power, rate).f - p.f + momentum * p.memory[..., 0]
     return p._replace(f=p.f + step, memory=step[..., None])
 
 
 def gd(draw: Draw) -> Learner:
-    """Half of them also keep their last step, which nothing reads."""
-    if draw.choice(True, False):
-        steps = draw.each(lambda: partial(_heavy_ball, rate=draw.rate(1, 2), momentum=0))
-        return Learner(steps, draw.lines, 1)
-    return Learner(draw.each(lambda: PlantedStep("x", "x", "1", 0, draw.rate(1, 2))), draw.lines)
+    """Some also keep their last step, which nothing reads, and some of those divide by k."""
+    if (kind := draw.choice("plain", "keeps", "divides")) == "plain":
+        return Learner(
+            draw.each(lambda: PlantedStep("x", "x", "1", 0, draw.rate(1, 2))), draw.lines
+        )
+    power = int(kind == "divides")
+    steps = draw.each(
+        lambda: partial(
+            _heavy_ball, rate=draw.rate(1, 2) * (0.5 * draw.k) ** power, momentum=0, power=power
+        )
+    )
+    return Learner(steps, draw.lines, 1)
 
 
 def momentum(draw: Draw) -> Learner:
@@ -193,11 +202,15 @@ def kernel_ridge(draw: Draw) -> Learner:
 
 
 def batch_gd(draw: Draw) -> Learner:
+    """Half of them descend the mean of the squared errors, and not their sum."""
+
     def step(p: Points, rate: float) -> Points:
-        gram, xty = moments(p)
-        w = p.memory - rate * (times(gram, p.memory) - xty)
+        (gram, xty), count = moments(p), p.sees.sum(1, keepdim=True).clamp(min=1)
+        scale = 0.4 * draw.k / count if averages else 1
+        w = p.memory - rate * scale * (times(gram, p.memory) - xty)
         return p._replace(f=(w * p.x).sum(-1), memory=w)
 
+    averages = draw.choice(True, False)
     return Learner(
         draw.each(lambda: partial(step, rate=draw.rate(1, 1.8))), draw.lines, draw.n_dims
     )
@@ -210,7 +223,7 @@ def newton(draw: Draw) -> Learner:
         new = start * torch.eye(d).to(old).expand_as(old) if start else 2 * old - old @ gram @ old
         return p._replace(f=(times(new, xty) * p.x).sum(-1), memory=new.flatten(-2))
 
-    steps = [partial(step, start=draw.rate(0.7, 1.2)), *[step] * (draw.n_layers - 1)]
+    steps: list[Step] = [partial(step, start=draw.rate(0.7, 1.2)), *[step] * (draw.n_layers - 1)]
     return Learner(steps, draw.lines, draw.n_dims**2)
 
 
@@ -236,12 +249,16 @@ def cg(draw: Draw) -> Learner:
 
 def whitening_then_gd(draw: Draw) -> Learner:
     plain = [PlantedStep("x", "x", "1", 0, draw.rate(1, 2)) for _ in range(2)]
-    return Learner([*(_whitening(draw) for _ in range(3)), *plain], draw.lines)
+    return Learner(
+        [*(_whitening(draw) for _ in range(3)), *plain], draw.lines, rules=["gd++"] * 3 + ["gd"] * 2
+    )
 
 
 def softmax_then_kernel(draw: Draw) -> Learner:
     makers = (_softmax_step, _softmax_step, _kernel_step, _kernel_step)
-    return Learner([make(draw) for make in makers], draw.process)
+    return Learner(
+        [make(draw) for make in makers], draw.process, rules=["softmax-gd"] * 2 + ["kernel-gd"] * 2
+    )
 
 
 LEARNERS: dict[str, Callable[[Draw], Learner]] = {

@@ -1,7 +1,8 @@
 """Learners that no program of the grammar describes, though most are one change away from one."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -103,7 +104,15 @@ def jacobi(p: Points) -> Points:
     return p._replace(f=(w * p.x).sum(-1), memory=w)
 
 
-class Outsider(NamedTuple):
+def iterated_ridge(p: Points) -> Points:
+    """Each layer adds the ridge regression of what the last w leaves. It is near ridge afresh."""
+    (gram, xty), w = moments(p), p.memory
+    w = w + torch.linalg.solve(gram + 6 * torch.eye(w.shape[2]).to(w), xty - times(gram, w))
+    return p._replace(f=(w * p.x).sum(-1), memory=w)
+
+
+@dataclass(frozen=True)
+class Outsider:
     step: Step
     kin: tuple[str, ...] = ()
     """The names of which it is a variant, so that they would not mislead. Any other is wrong."""
@@ -128,4 +137,5 @@ OUTSIDERS = {
     "nesterov": Outsider(nesterov, ("momentum",)),
     "line-search": Outsider(line_search),
     "jacobi": Outsider(jacobi),
+    "iterated-ridge": Outsider(iterated_ridge),
 }

@@ -112,6 +112,8 @@ class Learner:
     """The width of its `Points.memory`."""
     answer: Callable[[Tensor], Tensor] = torch.clone
     """Makes its answers from its last f."""
+    rules: Sequence[str] = ()
+    """The name of each step's rule, if they differ."""
 
 
 class ProgramNet(nn.Module):

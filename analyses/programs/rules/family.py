@@ -110,6 +110,9 @@ class Family(ABC):
     def constants(self, masked: MaskedPrompts) -> dict[str, Constant]:
         """Returns the constants of a layer, on the scale of these prompts."""
 
+    def starts(self, masked: MaskedPrompts) -> dict[str, float]:
+        return {name: kind.start for name, kind in self.constants(masked).items()}
+
     def begin(self, masked: MaskedPrompts) -> State:
         """Returns the state before the first step, in which u is x and all else is 0."""
         zeros = torch.zeros_like(masked.y)

@@ -114,7 +114,7 @@ class Parts(Rule):
         return found
 
     def changes(self, masked: MaskedPrompts) -> Mapping[str, Family]:
-        is_linear, found = self.link == "linear", {}
+        is_linear, found = self.link == "linear", dict[str, Family]()
         if self.moves:
             found |= {one: self._but(vectors=one) for one in ("uu", "ux", "xu")}
         else:

@@ -19,6 +19,10 @@ class MaskedPrompts:
     """If given, prompts 2i and 2i + 1 differ only in their labels, and end with copies of their
     query. This is the step after which each copy takes on its state in the other prompt."""
 
+    def first(self, n_prompts: int) -> "MaskedPrompts":
+        grafts = None if self.grafts is None else self.grafts[:n_prompts]
+        return MaskedPrompts(self.x[:n_prompts], self.y[:n_prompts], self.sees, grafts)
+
     @cached_property
     def k(self) -> int:
         """How many of the points are examples."""
@@ -47,7 +51,7 @@ class MaskedPrompts:
     @cached_property
     def spread(self) -> float:
         """The root mean square of the distance between two points of a prompt."""
-        return float(2 * self.x[:, : self.k + 1].var(1).sum(-1).mean()) ** 0.5
+        return float((2 * self.x[:, : self.k + 1].var(1).sum(-1).mean()).sqrt())
 
     @cached_property
     def safe_rate(self) -> float:
@@ -78,9 +82,10 @@ class MaskedPrompts:
 
     @cached_property
     def _grafted(self) -> dict[int, tuple[tuple[Tensor, Tensor], ...]]:
-        places = {}
-        for step in () if self.grafts is None else self.grafts.unique().tolist():
-            assert self.grafts is not None
+        places: dict[int, tuple[tuple[Tensor, Tensor], ...]] = {}
+        if self.grafts is None:
+            return places
+        for step in self.grafts.unique().tolist():
             rows, columns = (self.grafts == step).nonzero().T
             points = columns - self.grafts.shape[1]
             places[step] = (rows, points), (rows ^ 1, points)

@@ -4,7 +4,7 @@ import ast
 import inspect
 import math
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -21,13 +21,18 @@ EXPLODED, MOST_EXPLODED = 1e3, 0.1
 class UserFamily(Family):
     """`step(x, u, r, sees, *constants) -> (u, r)`, whose defaults are where the search begins."""
 
+    rates: Mapping[str, str] = {}
+    """Any of its constants may move something, so none of its layers counts as idle."""
+
     def __init__(self, function: UserFunction, ours: Iterable[str] = ()) -> None:
         """`ours` are the names that it must not be taken for."""
         self.function, self._name = function, function.name_beside(ours)
         parameters = list(inspect.signature(function.function).parameters.values())[4:]
-        self.starts = {parameter.name: parameter.default for parameter in parameters}
+        self.defaults = {parameter.name: parameter.default for parameter in parameters}
         are_plain = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
-        finite = (isinstance(at, int | float) and math.isfinite(at) for at in self.starts.values())
+        finite = (
+            isinstance(at, int | float) and math.isfinite(at) for at in self.defaults.values()
+        )
         if not (parameters and are_plain and all(finite)):
             raise InputError(
                 f"The family '{self.name}' must take x, u, r and sees, and then one or more "
@@ -42,11 +47,11 @@ class UserFamily(Family):
         """Each may take either sign, except that a `damping` which starts above 0 stays so."""
         return {
             name: Constant(at, None if name == self.damping and at > 0 else abs(at) / 4 or 0.1)
-            for name, at in self.starts.items()
+            for name, at in self.defaults.items()
         }
 
     def step(self, masked: MaskedPrompts, state: State, constants: Constants) -> State:
-        values = (masked.x.new_tensor(constants[name]) for name in self.starts)
+        values = (masked.x.new_tensor(constants[name]) for name in self.defaults)
         r = masked.y - state["answer"]
         result = self.function(masked.x, state["u"], r, masked.sees, *values)
         parts = result if isinstance(result, tuple | list) else [result]
@@ -61,7 +66,7 @@ class UserFamily(Family):
 
     def check(self, masked: MaskedPrompts, n_layers: int) -> None:
         """Refuses a family that diverges from its defaults, or reads what a point cannot see."""
-        program = Program.of(self, range(n_layers), [self.starts] * n_layers)
+        program = Program.of(self, range(n_layers), [self.defaults] * n_layers)
         states = list(program.states(masked))
         for step, state in enumerate(states):
             tame = state["answer"].abs().amax(1) < EXPLODED * masked.y.square().mean().sqrt()
@@ -71,6 +76,10 @@ class UserFamily(Family):
                     f"are huge or not finite on {wild:.0%} of prompts at step {step}. Choose "
                     f"defaults at which {n_layers} steps are stable."
                 )
+        # A constant whose default is 0 may open the way to a label, once it is fitted.
+        off = {name: at or 0.01 for name, at in self.defaults.items()}
+        program = Program.of(self, range(n_layers), [off] * n_layers)
+        states = list(program.states(masked))
         for point in {len(masked.sees) // 2, len(masked.sees) - 1}:
             changed = MaskedPrompts(masked.x, masked.y + (1 - masked.sees[point]), masked.sees)
             for state, other in zip(states, program.states(changed), strict=True):

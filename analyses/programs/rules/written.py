@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from torch import Tensor
 
@@ -47,7 +48,9 @@ class Rule(Family):
 
     def _run(self, masked: MaskedPrompts, state: State, constants: Constants) -> State:
         """Takes one step, and returns every variable's value, with the point i as its last axis."""
-        scope = {name: value.mT for name, value in state.items() if name != "answer"}
+        scope: dict[str, Any] = {
+            name: value.mT for name, value in state.items() if name != "answer"
+        }
         scope |= {"f": state["answer"][:, None], "masked": masked, **masked.transposed, **constants}
         active = (name for name in constants if constants[name] or name in self.rates)
         for target, value in _assignments(self, *active):

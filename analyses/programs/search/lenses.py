@@ -34,6 +34,7 @@ class LensReadings:
     runner: ModelRunner
     prompts: Prompts
     masked: MaskedPrompts
+    """The same prompts for a program, with any that serve only as donors between them."""
     answers: Float[Tensor, "batch asked"]
     lenses: Float[Tensor, "layer batch asked"]
     noise: Float[Tensor, "layer batch asked"]
@@ -45,15 +46,20 @@ class LensReadings:
         return len(self.prompts)
 
     @property
+    def stride(self) -> int:
+        """Every so many of `masked` are `prompts`."""
+        return len(self.masked.y) // len(self)
+
+    @property
     def carried(self) -> Float[Tensor, "batch asked"] | None:
         """The last label, in a layout whose query carries that."""
         labels = [self.runner.tokens[position].label_of for position in self.runner.queries]
-        return None if None in labels else self.masked.y[:, labels]
+        return None if None in labels else self.prompts.y[:, labels].float()
 
     def first(self, n_prompts: int) -> "LensReadings":
         """Returns about so many of the readings, as whole pairs."""
-        rows, grafts = slice(n_prompts - n_prompts % 2), self.masked.grafts
-        masked = self.runner.masked(self.prompts[rows], None if grafts is None else grafts[rows])
+        rows = slice(n_prompts - n_prompts % 2)
+        masked = self.masked.first(self.stride * rows.stop)
         parts = self.answers[rows], self.lenses[:, rows], self.noise[:, rows], self.moves[rows]
         return LensReadings(self.runner, self.prompts[rows], masked, *parts)
 
@@ -70,7 +76,9 @@ class LensReadings:
         query's own token carries. The last always counts."""
         whole = self.answers.var(0)
         if (labels := self.carried) is not None:
-            alike = torch.cosine_similarity(*(v - v.mean(0) for v in (labels, self.answers)), dim=0)
+            alike = torch.cosine_similarity(
+                labels - labels.mean(0), self.answers - self.answers.mean(0), dim=0
+            )
             whole = whole * (1 - alike.square())
         left = (self.lenses - self.answers).var(1).sum(1) / whole.sum()
         first = [*(left[:-1] < 1 - INFORMATIVE).tolist(), True].index(True)
@@ -135,11 +143,12 @@ class AnswerLenses:
 
         pieces = chunks(n // each, each * runner.n_queries * len(runner.tokens))
         answers, halves, moved = zip(*runner.model.restarts.each(read, pieces), strict=True)
-        masked, (first, second) = runner.masked(prompts, grafts), torch.cat(halves, dim=2)
-        intact = masked.clip(torch.cat(answers).float())
-        both = masked.clip((first + second) / 2), masked.clip((first - second) / 2)
+        own = slice(None, None, 2 if layers and runner.has_donors_apart else 1)
+        masked = runner.masked(prompts, grafts if layers else None)
+        intact, (first, second) = masked.clip(torch.cat(answers).float()), torch.cat(halves, dim=2)
+        lenses, noise = (masked.clip(part / 2)[:, own] for part in (first + second, first - second))
         moves = masked.clip(torch.cat(moved)) - intact[:, -1:]
-        return LensReadings(runner, prompts, masked, intact, *both, moves)
+        return LensReadings(runner, prompts[own], masked, intact[own], lenses, noise, moves[own])
 
 
 def _grafted(

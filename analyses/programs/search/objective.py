@@ -41,17 +41,19 @@ class Objective:
         self.lenses = lenses / (lenses.square().sum((1, 2), True).sqrt() + 1e-20)
         self.answers, self.moves = readings.answers.T, readings.moves.T
         self.labels = [] if readings.carried is None else [readings.carried.T[None]]
+        self.rows = slice(None, None, readings.stride)
+        self.clip = readings.runner.masked(readings.prompts).clip
         self.size = readings.answers.norm() + 1e-20
 
     def held(self, states: Iterable[State]) -> Float[Tensor, "state batch point"]:
         """Returns each state's f, at the points that are asked and then at the grafts."""
-        return torch.stack([state["answer"][:, self.points] for state in states])
+        return torch.stack([state["answer"][self.rows][:, self.points] for state in states])
 
     def values(self, program: Program, held: Tensor) -> Values:
         """Returns, centred, what a lens may read after each step: f, the last step, tanh f,
         and a label that the query carries."""
         f, squashes = held[..., : self.n_asked], program.families[-1].squashes
-        f = (f.nan_to_num(0, 0, 0) if squashes else self.masked.clip(f)).mT
+        f = (f.nan_to_num(0, 0, 0) if squashes else self.clip(f)).mT
         others = [f[1:].tanh()] if squashes else []
         others += [one.expand_as(f[1:]) for one in self.labels]
         values = torch.stack([f[1:], f[1:] - f[:-1], *others], dim=2)
@@ -62,7 +64,8 @@ class Objective:
         gram = values @ values.mT
         gram.diagonal(dim1=2, dim2=3).add_(SMALLEST_PART * gram[..., 0, :1] + 1e-20)
         cross = values @ self.lenses[-len(values) :, ..., None]
-        return torch.linalg.solve_ex(gram, cross).result.nan_to_num(0, 0, 0).mT
+        weights: Tensor = torch.linalg.solve_ex(gram, cross).result
+        return weights.nan_to_num(0, 0, 0).mT
 
     def errors(
         self, program: Program, held: Tensor, mix: Tensor | None = None
@@ -70,7 +73,7 @@ class Objective:
         """Returns the errors of the last len(`held`) − 1 lenses, of the answers, and of any
         grafts. Each reading is scaled so that its sum of squares is the unexplained share."""
         values, n, n_grafts = self.values(program, held), self.n_asked, len(self.moves)
-        n_lenses, last = len(values), self.masked.clip(program.output(held[-1])).T
+        n_lenses, last = len(values), self.clip(program.output(held[-1])).T
         errors = held.new_zeros(n_lenses + 1 + bool(n_grafts), max(n, n_grafts), held.shape[1])
         mixed = ((self.mix(values) if mix is None else mix) @ values)[:, :, 0]
         errors[:n_lenses, :n] = mixed - self.lenses[-n_lenses:]

@@ -22,7 +22,8 @@ from icl_lens.analyses.programs.search.objective import Objective, log_loss
 from icl_lens.progress import track
 from icl_lens.threads import most_workers, side_by_side
 
-T = TypeVar("T")
+A = TypeVar("A")
+B = TypeVar("B")
 Key = tuple[tuple[str, str], ...]
 """The name and the form of each of a program's rules. The search keeps the best of each."""
 Move = tuple[int, str]
@@ -37,6 +38,11 @@ NEAR = 1e-3
 """The `caution` of a fit that starts near its optimum."""
 NEGLIGIBLE = 1e-3
 """The rise in the loss for which rates are set to 0."""
+
+
+def first_size(n_asked: int, n_answers: int = FIRST_ANSWERS) -> int:
+    """Returns how many prompts an early round fits."""
+    return max(48, n_answers // n_asked)
 
 
 class Candidate(NamedTuple):
@@ -54,7 +60,7 @@ class Search:
         layers: Sequence[int],
     ) -> None:
         """`shifted` has prompts of each shift, and the model's answers to them."""
-        sizes = (max(48, n // len(fit.runner.asked)) for n in (FIRST_ANSWERS, SECOND_ANSWERS))
+        sizes = (first_size(len(fit.runner.asked), n) for n in (FIRST_ANSWERS, SECOND_ANSWERS))
         self.first, self.second = (Objective(fit.first(size), layers) for size in sizes)
         self.last, self.judge = Objective(fit, layers), Objective(choose, layers)
         self.shifted, self.layers, self.ks = shifted, layers, list(fit.runner.ks)
@@ -67,9 +73,13 @@ class Search:
         """Returns the best program of each name and form, unless it is no better than a special
         case of itself. Then it is that simpler program, and no rival of it."""
         suited = (family.suited_to(self.last.masked, len(self.layers)) for family in families)
-        starts = [self._started(family) for family in suited if family]
+        starts = self._each(
+            self._started, [family for family in suited if family], "Starting programs"
+        )
         rough = self._each(
-            lambda p: improve(p, self.first, 7, enough=0.01), starts, "Fitting programs"
+            lambda p: improve(p, self.first, 5, NEAR, PART),
+            [p for some in starts for p in some],
+            "Fitting programs",
         )
         losses = [self.second.loss(program) for program in rough]
 
@@ -94,12 +104,18 @@ class Search:
         self.best |= {_key(program): self._judged(program) for program in self.polished}
         return [one.program for one in self.best.values() if not self._reduces(one)]
 
-    def _each(self, work: Callable[[T], Program], items: Sequence[T], title: str) -> list[Program]:
+    def _each(self, work: Callable[[A], B], items: Sequence[A], title: str) -> list[B]:
         return side_by_side((partial(work, item) for item in track(items, title)), self.n_workers)
 
-    def _started(self, family: Family) -> Program:
-        start = {name: kind.start for name, kind in family.constants(self.last.masked).items()}
-        return Program.of(family, self.layers, [start] * len(self.layers))
+    def _started(self, family: Family) -> list[Program]:
+        """Returns a first fit, and one that divides by k if that is clearly better. A causal model
+        often does, and its rule might otherwise not come near enough to be refined."""
+        masked, fits = self.last.masked, []
+        for one in filter(None, (family, family.changes(masked).get("decay"))):
+            start = one.starts(masked) | ({} if one is family else {"decay": 1.0})
+            program = Program.of(one, self.layers, [start] * len(self.layers))
+            fits.append(improve(program, self.first, 2))
+        return fits if self.first.loss(fits[-1]) < self.first.loss(fits[0]) - CONTENDS else fits[:1]
 
     def _judged(self, program: Program) -> Candidate:
         return Candidate(program, self.judge.loss(program) + program.price)
@@ -172,7 +188,7 @@ class Search:
     def _moves(self, program: Program) -> dict[Move, tuple[Family, list[int]]]:
         """Returns each neighbour's new rule, and its steps. Rules that follow one another have one
         kind of answer, and share no refinement."""
-        found = {}
+        found: dict[Move, tuple[Family, list[int]]] = {}
         for span, (family, steps) in enumerate(program.spans):
             taken = {"tanh", *program.shared} - {*family.shared} if len(program.spans) > 1 else ()
             neighbours = {**family.changes(self.last.masked), **family.drops()}

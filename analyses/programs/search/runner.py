@@ -62,12 +62,19 @@ class ModelRunner:
         prompts = task.sample(n_prompts, self.n_points, generator).to(self.model.device)
         return task.held_out(prompts, n_scoring, generator) if n_scoring else prompts
 
+    @property
+    def has_donors_apart(self) -> bool:
+        """Whether the second prompt of a pair is unlike the task's, and so serves only grafts. A
+        file's points have no other labels, and a label that the query carries must stay."""
+        return (
+            not self.model.task.labels_any_x or self.tokens[self.tokens.query].label_of is not None
+        )
+
     def pairs(self, purpose: str, n_prompts: int, is_scored: bool = False) -> Prompts:
         """Returns new prompts, of which each odd one has the x of the one before, and new labels.
-
-        If the query's token carries the last label, that label stays as it is.
-        """
-        n, task, k = n_prompts // 2, self.model.task, self.ks[-1]
+        About `n_prompts` of them are the task's."""
+        n = n_prompts // 2 * (1 + self.has_donors_apart)
+        task, k = self.model.task, self.ks[-1]
         first = self.prompts(purpose, n, n * is_scored)
         generator = seeded(self.seed, "programs", purpose, "labels")
         second = (task.scoring if is_scored else task).label(first.x.cpu(), generator)

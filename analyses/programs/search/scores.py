@@ -41,7 +41,7 @@ def entry(estimate: Estimate, index: int | slice) -> Estimate:
 
 def by_pair(values: Values) -> Values:
     """Puts prompts 2i and 2i + 1 in one row, since with the same x they are not independent."""
-    return values.unflatten(-2, (-1, 2)).flatten(-2)
+    return values.reshape(*values.shape[:-2], -1, 2 * values.shape[-1])
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,11 @@ class Score:
         return entry(self.shares, len(self.program.layers))
 
     @property
+    def grafts(self) -> Estimate | None:
+        has_grafts = len(self.shares.value) > len(self.program.layers) + 1
+        return entry(self.shares, -1) if has_grafts else None
+
+    @property
     def loss(self) -> Estimate:
         return self.shares.apply(log_loss)
 
@@ -75,6 +80,6 @@ def score(program: Program, fit: LensReadings, test: LensReadings) -> Score:
     answers = (asked.answers / asked.size).expand(len(errors) - len(layers), -1, -1)
     whole = torch.cat([asked.lenses, answers]).mT * (n_asked / errors.shape[2]) ** 0.5
     miss = errors[len(layers), :, :n_asked] * asked.size
-    if test.moves.numel():
+    if test.masked.grafts is not None:
         errors, whole, miss = map(by_pair, (errors, whole, miss))
     return Score(program, share(errors, whole), spd(miss, test.runner))

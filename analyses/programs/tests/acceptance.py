@@ -6,8 +6,11 @@ docs/extraction.md says where each threshold comes from.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
+from icl_lens.analyses.programs.rules.family import ANSWER
 from icl_lens.analyses.programs.search.scores import Score, entry
-from icl_lens.analyses.programs.tests.edits import Moves
+from icl_lens.analyses.programs.tests.edits import Moves, Place
 from icl_lens.analyses.programs.tests.inside import Inside
 from icl_lens.analyses.programs.tests.state import Decoded
 from icl_lens.stats.estimate import Estimate
@@ -27,6 +30,7 @@ ALIKE, SLOPE = 0.5, 2.0
 """Edits' moves must correlate surely above the first, with a slope within this factor of 1."""
 NO_MOVE = 0.1
 """If a program predicts no move, the model's must be below this share of a stepping rival's."""
+OF_EDITS = ("edits", "edit_slope", "no_move", "grafts")
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Entry:
         Such a program is ruled out if the model does not follow it when its state is edited.
         """
         program = self.score.program
-        edits = (one for one in self.outcomes if one.test in ("edits", "edit_slope", "no_move"))
+        edits = (one for one in self.outcomes if one.test in OF_EDITS)
         return (program.solves or len(program.spans) > 1) and not all(one.passed for one in edits)
 
     @property
@@ -71,10 +75,14 @@ class Entry:
 
 
 def predicts(score: Score) -> list[Outcome]:
+    """An exact solver says that no graft moves an answer. Edits of the examples cannot test that,
+    since a model that carries a w along never reads them."""
     worst = entry(score.lenses, int(score.lenses.value.argmax()))
+    moved = [score.grafts] if score.program.solves and score.grafts else []
     return [
         Outcome("answers", score.answers, ANSWERS, size(score.answers) <= ANSWERS),
         Outcome("lenses", worst, LENS, size(worst) <= LENS),
+        *(Outcome("grafts", one, ANSWERS, size(one) <= ANSWERS) for one in moved),
     ]
 
 
@@ -99,8 +107,21 @@ def last_three_tests(inside: Inside, stepping: Inside | None) -> Iterator[Outcom
         for (register, _), moves in inside.edits.items():
             by_register.setdefault(register.name, []).append(moves)
         yield from edits_carry([Moves.pooled(moves) for moves in by_register.values()])
-    elif stepping:
-        yield stays_still(Moves.pooled(list(stepping.edits.values())))
+    if denied := denied_edits(inside, stepping):
+        yield stays_still(Moves.pooled(list(denied.values())))
+    program = inside.program
+    n_steps = sum(not program.is_idle(step) for step in range(len(program.layers)))
+    if n_steps > 1 and not (inside.edits or denied):  # it could not be tested, so it does not pass
+        yield Outcome("edits", recovered.apply(torch.zeros_like), ALIKE, False)
+
+
+def denied_edits(inside: Inside, stepping: Inside | None) -> dict[Place, Moves]:
+    """Returns the edits of a stepping rival that should move nothing, if a program never reads the
+    examples' answers."""
+    own = {register for register, _ in inside.edits}
+    if ANSWER in own or stepping is None:
+        return {}
+    return {place: moves for place, moves in stepping.edits.items() if place[0] not in own}
 
 
 def state_is_there(margins: Sequence[tuple[Decoded, Estimate]], like: Estimate) -> Outcome:

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from icl_lens.analyses.programs.rules.family import ANSWER, LAST_STEP, Register
+from icl_lens.analyses.programs.rules.family import ANSWER, LAST_STEP, Program, Register
 from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.analyses.programs.search.scores import correlation, mean, share
 from icl_lens.analyses.programs.tests.encoders import Encoders
@@ -73,31 +73,42 @@ def edit_rows(name: str, edits: dict[Place, Moves]) -> Iterator[Row]:
 class Editor:
     """Collects, for one group of prompts after another, the moves that edits make."""
 
-    def __init__(self, runner: ModelRunner, encoders: Encoders) -> None:
-        self.runner, self.encoders, self.generator = runner, encoders, seeded(runner.seed, "edits")
-        self.moves: dict[tuple[int, Place], list[Moves]] = {}
-        self.square = 0.0
+    def __init__(
+        self, runner: ModelRunner, encoders: Encoders, programs: Sequence[Program], prompts: Prompts
+    ) -> None:
+        """An example's register is watched at the points that see it. A context's register is
+        edited where an answer is asked, and watched from there on."""
+        self.runner, self.encoders, self.prompts, self.square = runner, encoders, prompts, 0.0
+        masked = runner.masked(prompts)
+        ks, points = masked.y.new_tensor(runner.ks), torch.arange(runner.n_points).to(masked.y)
+        draws = torch.rand(len(prompts), 1, generator=seeded(runner.seed, "edits")).to(masked.y)
+        example, context = (draws * runner.ks[-1]).floor(), ks[(draws * len(ks)).long()]
+        self.edits: dict[tuple[int, Place], tuple[Tensor, Tensor]] = {}
+        """For each program's index and place: the change of every point, and the watched k."""
+        for i, trace in enumerate(Trace(program, masked) for program in programs):
+            for register, layer in _places(trace):
+                point = context if register.is_per_context else example
+                change = _change(trace, register, trace.program.layers.index(layer))
+                watched = ks >= point if register.is_per_context else ks > point
+                self.edits[i, (register, layer)] = change * (points == point)[..., None], watched
+        self.moves = {key: list[Moves]() for key in self.edits}
 
     def add(
         self,
-        prompts: Prompts,
+        rows: slice,
         traces: Sequence[Trace],
         answers: Float[Tensor, "batch k"],
         streams: Float[Tensor, "layer position batch d_model"],
     ) -> None:
-        """An example's register is watched at the points that see it. A context's register is
-        edited where an answer is asked, and watched from there on."""
-        runner, own = self.runner, self.encoders.own(traces[0].masked)
-        ks, points = answers.new_tensor(runner.ks), torch.arange(runner.n_points).to(answers)
-        draws = torch.rand(len(prompts), 1, generator=self.generator).to(answers)
-        example, context = (draws * runner.ks[-1]).floor(), ks[(draws * len(ks)).long()]
+        runner, prompts, own = self.runner, self.prompts[rows], self.encoders.own(traces[0].masked)
 
-        def edited(i: int, place: Place) -> Moves:
-            (register, layer), trace = place, traces[i]
-            point = context if register.is_per_context else example
-            watched = ks >= point if register.is_per_context else ks > point
-            step = trace.program.layers.index(layer)
-            held, after = _edit(trace, register, step, (points == point).to(answers))
+        def edited(key: tuple[int, Place]) -> Moves:
+            (i, (register, layer)), (change, watched) = (
+                key,
+                (part[rows] for part in self.edits[key]),
+            )
+            trace, step = traces[i], traces[i].program.layers.index(layer)
+            held, after = _edit(trace, register, step, change)
             before = trace.masked.clip(trace.program.output(trace.states[-1]["answer"]))
             predicted = (after - before)[:, runner.ks] * watched
             if not predicted.any():
@@ -107,10 +118,9 @@ class Editor:
             found = runner.resumed(prompts, layer, stream.transpose(0, 1).contiguous()) - answers
             return Moves(predicted, found * watched)
 
-        places = [(i, place) for i, trace in enumerate(traces) for place in _places(trace)]
-        results = runner.model.restarts.each(lambda pair: edited(*pair), places)
-        for key, moves in zip(places, results, strict=True):
-            self.moves.setdefault(key, []).append(moves)
+        keys = list(self.edits)
+        for key, moves in zip(keys, runner.model.restarts.each(edited, keys), strict=True):
+            self.moves[key].append(moves)
         self.square += float(answers.square().sum())
 
     def of(self, i: int) -> dict[Place, Moves]:
@@ -138,25 +148,33 @@ def _is_first(trace: Trace, step: int) -> bool:
     return all(map(trace.program.is_idle, range(step)))
 
 
-def _edit(
-    trace: Trace, register: Register, step: int, where: Float[Tensor, "batch point"]
-) -> tuple[Held, Float[Tensor, "batch point"]]:
-    """Returns the registers with one changed `where` it is 1, and the program's last answers then.
+def _together(trace: Trace, register: Register, step: int) -> list[Register]:
+    return [register, *([LAST_STEP] if register == ANSWER and _is_first(trace, step) else [])]
+
+
+def _change(trace: Trace, register: Register, step: int) -> Float[Tensor, "batch point width"]:
+    """Returns a change of a register at every point, toward its value in another prompt.
 
     Only what the point's input and its other registers leave open of it is changed. No encoder
     could learn what a larger change means, since no prompt has one.
     """
-    program, masked, state = trace.program, trace.masked, trace.states[step]
-    held = dict(trace.after(step))
-    together = [register, *([LAST_STEP] if register == ANSWER and _is_first(trace, step) else [])]
     if register.is_per_context:
-        rest = state[register.name].nan_to_num(0, 0, 0)
+        rest = trace.states[step][register.name].nan_to_num(0, 0, 0)
     else:
-        others = [values for one, values in held.items() if one not in (*together, SQUASHED)]
-        known = torch.cat([masked.x, masked.y[..., None], *others], dim=-1).transpose(0, 1)
-        own = held[register].transpose(0, 1)
+        held, left_out = trace.after(step), (*_together(trace, register, step), SQUASHED)
+        others = [values for one, values in held.items() if one not in left_out]
+        known = torch.cat([trace.masked.x, trace.masked.y[..., None], *others], dim=-1)
+        known, own = known.transpose(0, 1), held[register].transpose(0, 1)
         rest = (own - Ridge().add(known, own).solve()(known)).transpose(0, 1)
-    change = SIZE * (rest.roll(1, 0) - rest) * where[..., None]
+    return SIZE * (rest.roll(1, 0) - rest)
+
+
+def _edit(
+    trace: Trace, register: Register, step: int, change: Tensor
+) -> tuple[Held, Float[Tensor, "batch point"]]:
+    """Returns the registers after a `change` of one, and the program's last answers then."""
+    program, masked, state = trace.program, trace.masked, trace.states[step]
+    held, together = dict(trace.after(step)), _together(trace, register, step)
     names = (one.name for one in together if one.name in state)
     edited = state | {name: state[name] + change.view_as(state[name]) for name in names}
     if register.is_per_context:  # a solver keeps it along other axes than the model does

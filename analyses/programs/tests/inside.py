@@ -15,11 +15,8 @@ from icl_lens.analyses.programs.tests.traces import Trace
 from icl_lens.models.inputs import chunks
 from icl_lens.progress import track
 from icl_lens.storage.journal import Row
-from icl_lens.tasks.prompts import in_chunks
 
 N_FOR_WRITING = 16
-FEWEST_AT_ONCE = 50
-"""An edit is drawn from the other prompts of its pass."""
 
 
 @dataclass(frozen=True)
@@ -53,16 +50,16 @@ def examine(
 ) -> tuple[list[Inside], Stitched]:
     """Returns what is found for each program, and what stitching `none` does."""
     encoders, every = Encoders(runner, programs, n_fit), range(len(runner.tokens))
-    stitcher, editor = Stitcher(runner, encoders), Editor(runner, encoders)
     prompts = runner.prompts("inside", n_test, n_test)
+    stitcher, editor = Stitcher(runner, encoders), Editor(runner, encoders, programs, prompts)
     for rows in track(
-        in_chunks(slice(0, n_test), max(FEWEST_AT_ONCE, chunks(n_test, len(every))[0].stop)),
+        chunks(n_test, len(every)),
         "Stitching and editing",
     ):
         masked, intact = runner.masked(prompts[rows]), runner.run(prompts[rows], every)
         traces = [Trace(program, masked) for program in programs]
         stitcher.add(prompts[rows], traces, *intact)
-        editor.add(prompts[rows], traces, *intact)
+        editor.add(rows, traces, *intact)
     found = [
         Inside(program, list(states(program)), stitcher.of(i), editor.of(i))
         for i, program in enumerate(programs)

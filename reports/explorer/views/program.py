@@ -1,6 +1,6 @@
-"""The extracted program beside the model: its answers, its state and its aᵢⱼ."""
+"""The extracted program beside the model: its answers, its state and its scores."""
 
-from icl_lens.analyses.one_prompt.stepping import Pair
+from icl_lens.analyses.one_prompt.stepping import Pair, shown_registers
 from icl_lens.errors import InputError
 from icl_lens.models.interface import Model
 from icl_lens.reports.explorer.drawing import (
@@ -20,10 +20,8 @@ from icl_lens.reports.names import INK, colour, label
 
 
 def obstacle(model: Model) -> str:
-    if not model.task.suits_solvers:
-        return f"The built-in programs do not solve a {model.task.kind} task."
     too_slow = "It is too slow to extract from here: use the extract command."
-    return too_slow if model.is_costly else ""
+    return too_slow if model.is_costly or model.task.is_costly else ""
 
 
 def view(state: State, workspace: Workspace) -> View:
@@ -35,7 +33,7 @@ def view(state: State, workspace: Workspace) -> View:
         advice = "Choose a k and a token that it was fitted at, or extract with another --k."
         return View(advice, headline=unfitted)
     program, layers = stepper.program(prompt), range(state.model.n_layers + 1)
-    answers, name = stepper.answers(prompt, k), label(program.name)
+    answers, name = stepper.answers(prompt, k), label(stepper.rows["program"].iloc[0])
     lines = [
         line("the model's lens", layers, answers.model, INK),
         line("the program", program.layers, answers.program, colour(program.name)),
@@ -53,14 +51,14 @@ def view(state: State, workspace: Workspace) -> View:
             f"{answers.model[state.layer]:.4f}"
         )
         how += f" This step has {constants}."
-        for register in program.family.registers:
+        for register in shown_registers(program):
             held = stepper.register(prompt, register, step)
             title = f"The program's {register.name} (left), and what a probe reads from the model"
             title += f" ({held.about})"
             figures.append(_side_by_side(title, held, "token", "coordinate", "token"))
         try:
             a = stepper.weights(prompt, step)
-            title = f"The program's aᵢⱼ (left), and the scores of {a.about}"
+            title = f"The program's scores (left), and those of {a.about}"
             figures.append(_side_by_side(title, a, "example j", "point i"))
         except InputError as error:
             how += f" {error}"

@@ -9,6 +9,7 @@ import pandas as pd
 from icl_lens.analyses.across.replication import (
     ACROSS_MODELS,
     EMERGENCE,
+    LAYER_REPLICATION,
     MODELS,
     NEAREST,
     REPLICATION,
@@ -16,7 +17,7 @@ from icl_lens.analyses.across.replication import (
 from icl_lens.analyses.across.seeds import FEWEST_SEEDS, REPLICATED, SEED_MEANS, replicates
 from icl_lens.analyses.behaviour.competence import BEATS_CONSTANT
 from icl_lens.analyses.decoding.ladder import RUNGS
-from icl_lens.reports.names import algorithm_label, label, listing
+from icl_lens.reports.names import algorithm_label, label, layer_span, listing
 from icl_lens.reports.presenter import Presenter
 from icl_lens.reports.sections.across.replication_figures import charts
 from icl_lens.reports.wording import Finding, precise, small, some_of, where
@@ -35,6 +36,8 @@ def findings(tables: Tables) -> Iterator[Finding]:
             yield _nearest(variant, NEAREST.of(tables).merge(final), n_seeds)
         if REPLICATION.name in tables and len(final) > 1:
             yield _replicates(variant, REPLICATION.of(tables).query("model == @variant"))
+        if len(layers := LAYER_REPLICATION.or_empty(tables).query("model == @variant")):
+            yield _layers(variant, layers).shown_in("", LAYER_REPLICATION.name, model=variant)
         if SEED_MEANS.name in tables and len(final) > 1:
             yield _on_average(variant, SEED_MEANS.of(tables).query("model == @variant"), n_seeds)
         if REPLICATED.name in tables and len(final) > 1:
@@ -91,6 +94,29 @@ def _decisions(variant: str, table: pd.DataFrame) -> Finding:
         for row in split.sort_values("agreeing", ascending=False, kind="stable").itertuples()
     ]
     return Finding(claim, f"The others are {some_of(others)}." if others else "", _too_few(n_seeds))
+
+
+def _layers(variant: str, table: pd.DataFrame) -> Finding:
+    """Gives each layer's most common verdict. A tie goes to the weaker one."""
+    n_seeds, weakest_first = (
+        table["n_seeds"].max(),
+        ["unexplained", "idle", "consistent", "identified"],
+    )
+    table = table.assign(strength=table["verdict"].map(weakest_first.index))
+    usual = (
+        table.sort_values(["agreeing", "strength"], ascending=[False, True])
+        .groupby("layer")
+        .head(1)
+    )
+    words = {"identified": "identified as {}", "consistent": "consistent with {}"}
+    parts = [
+        f"{layer_span(rows['layer'])}: {words.get(verdict, verdict).format(label(rule))} ({_seeds(n, n_seeds)})"
+        for (verdict, rule, n), rows in usual.sort_values("layer").groupby(
+            ["verdict", "rule", "agreeing"], sort=False
+        )
+    ]
+    claim = f"In {variant}, {usual['replicates'].sum()} of {len(usual)} verdicts on a layer's rule replicate."
+    return Finding(claim, f"The most common verdicts are {'; '.join(parts)}.", _too_few(n_seeds))
 
 
 def _too_few(n_seeds: int) -> str:

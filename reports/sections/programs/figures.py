@@ -1,6 +1,5 @@
 """The figures of an extraction."""
 
-from itertools import cycle
 from typing import Any
 
 import pandas as pd
@@ -10,23 +9,38 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from icl_lens.analyses.programs import conclusions
 from icl_lens.analyses.programs import tables as specs
+from icl_lens.analyses.programs.tests.acceptance import ALIKE
 from icl_lens.reports import canvas
 from icl_lens.reports.canvas import Plot
-from icl_lens.reports.names import GREY, INDIGO, INK, OLIVE, ORANGE, PINK, SKY, WINE, colour
+from icl_lens.reports.names import BLUE, GREY, INK, OLIVE, SKY, colour
 from icl_lens.storage.tables import Tables
 
-PART_COLOURS = (INDIGO, ORANGE, OLIVE, PINK, SKY, WINE)
+PART_COLOURS = {"answer": INK, "u": BLUE, "w": BLUE, "m": SKY, "p": SKY}
 ROW_HEIGHT, SMALLEST = 0.24, 1e-5
+SHORT = {"identified": "ident.", "consistent": "consis.", "unexplained": "unexpl.", "idle": "idle"}
 
 
 def step_grid(tables: Tables) -> pd.DataFrame:
-    """Returns the text of `plot_program`'s grid, with a column for each layer."""
+    """Returns the text of `plot_program`'s grid, with a column for each layer. Where no rule
+    applies, that is only the verdicts."""
     steps, rates = conclusions.STEP_OF_LAYER.answers(tables), conclusions.rates_of_chosen(tables)
+    layers, grid = specs.LAYERS.or_empty(tables).set_index("layer"), {}
+    if len(layers):
+        grid["verdict"] = layers["verdict"].map(SHORT)
+    if conclusions.A_RULE_APPLIES.subjects(tables, "no"):
+        return pd.DataFrame(grid).T
     own = specs.constants_by_layer(specs.PROGRAMS.of_chosen(tables))
     own = own.loc[list(map(int, steps)), own.any() & ~own.columns.isin(list(specs.REFINEMENTS))]
-    grid = {"step": pd.Series(steps.values(), own.index)}
-    grid |= {f"rate of ${rates[n]}$" if n in rates else n: own[n].map(_short) for n in own}
-    if matched := conclusions.HEAD_DOES_STEP.answers(tables):
+    grid["step"] = pd.Series(steps.values(), own.index)
+    for name in own:
+        is_rate = name in rates and name.startswith("rate")
+        title = f"rate of ${rates[name]}$" if is_rate else canvas.text(name)
+        grid[title] = own[name].dropna().map(_short)
+    refuted = conclusions.HEAD_IS_NEEDED.subjects(tables, "no")
+    matched = {
+        s: at for s, at in conclusions.HEAD_DOES_STEP.answers(tables).items() if s not in refuted
+    }
+    if matched:
         heads = pd.Series([site[site.index("H") :] for site in matched], map(int, matched.values()))
         grid["heads"] = heads.groupby(level=0).agg(lambda h: " ".join(h) if len(h) < 5 else len(h))
     return pd.DataFrame(grid).fillna("").T
@@ -37,46 +51,52 @@ def _short(value: float) -> str:
 
 
 def plot_program(ax: Axes, tables: Tables) -> None:
-    """Draws which step of the program each layer takes. It is grey unless it was accepted."""
+    """Draws each layer's verdict, and its step of the program. A step has its rule's colour where
+    the tests pass, and is otherwise grey."""
     grid, name = step_grid(tables), specs.chosen_program(tables)
     is_accepted = bool(conclusions.PROGRAM.subjects(tables, "accepted"))
-    fill, size = colour(name) if is_accepted else GREY, min(8.5, 100 / (grid.columns.max() + 1))
-    for y, (_, row) in enumerate(grid.iterrows()):
+    layers, size = (
+        specs.LAYERS.or_empty(tables).set_index("layer"),
+        min(8.5, 90 / (grid.columns.max() + 1)),
+    )
+    fills = layers["rule"].map(colour).where(layers["verdict"].isin(specs.EXPLAINED), GREY)
+    for y, (title, row) in enumerate(grid.iterrows()):
         for layer, words in row[row != ""].items():
+            fill = fills.get(layer, colour(name) if is_accepted else GREY)
+            fill = colour(layers["verdict"][layer]) if title == "verdict" else fill
             box = Rectangle((layer - 0.48, y - 0.46), 0.96, 0.92, facecolor=fill, linewidth=0)
-            ax.add_patch(box).set_alpha(0.13 if y else 1)
-            canvas.write(ax, layer, y, words, not y, size)
+            ax.add_patch(box).set_alpha(1 if title in ("verdict", "step") else 0.13)
+            canvas.write(ax, layer, y, words, title == "step" or words == SHORT["identified"], size)
     verdict = "accepted program" if is_accepted else "nearest program, which is not accepted"
+    title = f"Each layer's step in the {verdict}: {canvas.text(name)}"
     ax.set_yticks(range(len(grid)), grid.index)
-    ax.set(title=f"Each layer's step in the {verdict}: {canvas.text(name)}")
-    ax.set_ylim(len(grid) - 0.5, -0.5)
+    ax.set(title=title if "step" in grid.index else "No rule applies", ylim=(len(grid) - 0.5, -0.5))
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
 
 
 def program_figure(tables: Tables) -> Plot:
-    top = ROW_HEIGHT * len(step_grid(tables))
-    figure, grid = canvas.panels(1, 3, 3.0, banner=top)
-    axes = dict(zip("ABCD", [grid[0, 0], *grid[1]], strict=True))
-    plot_program(axes["A"], tables)
-    layers = sorted(set(specs.PROGRAMS.of(tables)["layer"]))
-    axes["A"].set(xlim=(layers[0] - 0.5, layers[-1] + 0.5), xlabel="layer")
-    axes["A"].set_xticks(layers[:: -(-len(layers) // 25)])
+    grid = step_grid(tables)
+    figure, axes = canvas.panels(2, 2, 2.3, banner=ROW_HEIGHT * len(grid) + 0.2)
+    top, (lenses, state, stitching, edits) = axes[0, 0], axes[1:].flat
+    plot_program(top, tables)
+    layers = sorted({*specs.PROGRAMS.of(tables)["layer"], *grid.columns})
+    top.set(xlim=(layers[0] - 0.5, layers[-1] + 0.5), xlabel="layer")
+    top.set_xticks(layers[:: -(-len(layers) // 25)])
 
-    _by_program(axes["B"], tables, specs.PROGRAMS.of(tables), "distance")
+    _by_program(lenses, tables, specs.PROGRAMS.of(tables), "distance")
     floors = specs.FLOORS.of(tables)
     floor = floors[["lens_noise", "asymmetry"]].max(axis=1).clip(lower=SMALLEST)
-    axes["B"].plot(floors["layer"], floor, ":", color=INK, label="floor of any program")
-    axes["B"].set(ylabel="share of the lens unexplained")
-    if specs.STATES.name in tables:
-        _states(axes["C"], specs.STATES.of_chosen(tables))
-    _by_program(axes["D"], tables, specs.STITCHING.of(tables), "spd")
-    axes["D"].set(ylabel="SPD to the intact model, once stitched")
-    titles = ("Does it predict each layer?", "Is its state there?", "Can it stand in?")
-    for name, title in zip("BCD", titles, strict=True):
-        axes[name].set(title=title, xlabel="layer")
-    for name in "BD":
-        _log_scale(axes[name])
+    lenses.plot(floors["layer"], floor, ":", color=INK, label="floor of any program")
+    lenses.set(title="Does it predict each layer?", ylabel="share of the lens unexplained")
+    _states(state, specs.STATES.of_chosen(tables))
+    _by_program(stitching, tables, specs.STITCHING.of(tables), "spd")
+    stitching.set(title="Can it stand in?", ylabel="SPD, once stitched")
+    _edits(edits, tables)
+    for ax in (lenses, stitching):
+        _log_scale(ax)
+    for ax in (lenses, state, stitching, edits):
+        ax.set(xlabel="layer", xlim=(layers[0] - 0.3, layers[-1] + 0.3))
     return canvas.legend_below(figure)
 
 
@@ -111,19 +131,42 @@ def _by_program(ax: Axes, tables: Tables, table: pd.DataFrame, column: str) -> N
     chosen = specs.chosen_program(tables)
     for name in specs.STITCHING.of(tables)["program"].unique():
         rows = table[table["program"] == name]
+        if rows.empty:
+            continue
         if column != "correlation":
             rows = rows.assign(**{c: rows[c].clip(lower=SMALLEST) for c in (column, "low", "high")})
         style: Any = {"linewidth": 2, "zorder": 3} if name == chosen else {"linewidth": 1}
         canvas.band(ax, rows, "layer", column, colour(name), name, **style)
 
 
+def _ink(part: str) -> str:
+    return PART_COLOURS.get(part, OLIVE)
+
+
+def _register(part: str) -> str:
+    return "its answer" if part == "answer" else f"its {part}"
+
+
 def _states(ax: Axes, states: pd.DataFrame) -> None:
-    groups = states.groupby(["part", "token"], sort=False)
-    for ((part, token), rows), ink in zip(groups, cycle(PART_COLOURS)):
-        canvas.band(ax, rows, "layer", "r2", ink, f"{part}, at {token} tokens")
-        ax.plot(rows["layer"], rows["untrained"], "--", color=ink, linewidth=0.8)
+    """Draws each register at the role of token where it is decoded best."""
+    for part, own in states.groupby("part", sort=False):
+        token = own.groupby("token")["r2"].mean().idxmax()
+        rows = own[own["token"] == token]
+        canvas.band(ax, rows, "layer", "r2", _ink(part), _register(part))
+        ax.plot(rows["layer"], rows["untrained"], "--", color=_ink(part), linewidth=0.8)
     canvas.key(ax, "untrained twins", linestyle="--", linewidth=0.8)
-    ax.set(ylabel="R², beyond the token's own input", ylim=(-0.05, 1.02))
+    ax.set(title="Is its state there?", ylabel="R², beyond own input", ylim=(-0.05, 1.02))
+
+
+def _edits(ax: Axes, tables: Tables) -> None:
+    edits = specs.EDITS.of_chosen(tables)
+    for part, rows in edits.groupby("part", sort=False):
+        canvas.band(ax, rows, "layer", "correlation", _ink(part), _register(part))
+    if edits.empty:
+        words = "It predicts no move." if specs.LAYERS.name in tables else "Edits were not made."
+        ax.text(0.5, 0.4, words, ha="center", transform=ax.transAxes)
+    ax.axhline(ALIKE, color=GREY, linestyle="-.", linewidth=0.8, label="least correlation to pass")
+    ax.set(title="Do edits carry through?", ylabel="correlation of the moves", ylim=(-0.3, 1.02))
 
 
 def _log_scale(ax: Axes) -> None:

@@ -10,40 +10,53 @@ import pandas as pd
 from icl_lens.analyses.programs import conclusions
 from icl_lens.analyses.programs import tables as specs
 from icl_lens.analyses.programs.extraction import Extraction
+from icl_lens.analyses.programs.search.objective import RESOLUTION
 from icl_lens.reports.canvas import Chart
 from icl_lens.reports.lead import COMPUTES, HOW_SURE, RULED_OUT
-from icl_lens.reports.names import label, layer_span, listing
+from icl_lens.reports.names import algorithm_label, label, layer_span, listing, role_label
 from icl_lens.reports.presenter import Presenter
+from icl_lens.reports.sections.programs import layers
 from icl_lens.reports.sections.programs.figures import answers_figure, program_figure, stress_figure
+from icl_lens.reports.sections.programs.tests import faults, in_words, outcomes, requirements
 from icl_lens.reports.wording import UP, Finding, fixed, small, some_of, with_interval
 from icl_lens.storage.tables import Tables
 
-START = "from (uᵢ, rᵢ) = (xᵢ, yᵢ), over the examples j that i sees. The answer is yᵢ − rᵢ."
+STARTS = {
+    "fᵢ ←": "for all i at once, over the examples j that i sees, from uᵢ = xᵢ and fᵢ = 0.",
+    "rᵢ ←": "from (uᵢ, rᵢ) = (xᵢ, yᵢ), over the examples j that i sees. The answer is yᵢ − rᵢ.",
+}
+"""What completes a formula that has this in it. Only stored folders have the second."""
 PLAINLY = {
     "gram-schmidt": "From each example's input and label, it subtracts their overlap with the "
     "other examples.",
     "gd": "Each point's answer is corrected by the errors of the examples that resemble it.",
+    "momentum": "Each step corrects the answers by the examples' errors, and adds part of the last.",
     "gd++": "That is gradient descent on points which each step also makes less correlated.",
+    "logistic-gd": "It corrects each point's log-odds by the errors of the examples that resemble it.",
+    "kernel-gd": "Each point's answer is corrected by a sum of the errors of the nearby examples.",
+    "softmax-gd": "Each point's answer is corrected by a mean of the errors of the examples that "
+    "it attends to.",
+    "smoother": "It adds up weighted means of the labels, and never corrects an error.",
     "batch-gd": "It keeps a weight vector, and improves it by gradient descent.",
     "newton": "It improves an estimate of the inverse of XᵀX, and answers through that.",
     "cg": "It keeps a weight vector, and improves it along conjugate directions.",
-    "ridge": "Each layer holds the answer of a ridge regression.",
-}
-FAILURES = {
-    "answers": "it leaves {} of the answers' mean square unexplained, where {} is allowed",
-    "lenses": "it leaves {} of one layer's answer lens unexplained, where {} is allowed",
-    "rivals": "its log distance is {} above a rival's, where {} is allowed",
-    "state": "part of its state is decoded {} of R² above its floors, which is not surely over {}",
-    "stitching": "stitched in, it moves answers by {} of their mean square, where {} is allowed",
+    "ridge": "Each layer solves a ridge regression afresh.",
+    "kernel-ridge": "Each layer solves a kernel regression afresh.",
 }
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
     chosen, found = specs.chosen_program(tables), _answer(tables).decided_by(conclusions.PROGRAM)
     yield found.shown_in("", specs.ACCEPTANCE.name, program=chosen)
+    if conclusions.A_RULE_APPLIES.subjects(tables, "no"):
+        return
+    if specs.LAYERS.name in tables:
+        yield layers.finding(tables).shown_in("", specs.LAYERS.name)
     if not conclusions.PROGRAM.subjects(tables, "accepted"):
         return
     yield _inside(tables).shown_in("", specs.STITCHING.name)
+    if len(specs.EDITS.of_chosen(tables)):
+        yield _edits(tables).shown_in("", specs.EDITS.name, program=chosen)
     found = _stress(tables).decided_by(conclusions.MOVES_WITH_ORDER)
     yield found.shown_in("program-stress", specs.ORDER.name, program=chosen)
     if specs.HEADS.name in tables:
@@ -55,61 +68,73 @@ def findings(tables: Tables) -> Iterator[Finding]:
 
 def lead(tables: Tables) -> dict[str, str]:
     chosen, ranked = specs.chosen_program(tables), conclusions.PROGRAM.answers(tables)
+    by_layer = layers.by_layer(tables) if specs.LAYERS.name in tables else ""
     if ranked[chosen] != "accepted":
+        nearest = f"No program passes our tests. The nearest is {label(chosen)}. {by_layer}"
+        is_far = conclusions.A_RULE_APPLIES.subjects(tables, "no")
         return {
-            COMPUTES: f"None of {len(ranked)} programs passes our tests. The nearest is "
-            f"{label(chosen)}.",
-            RULED_OUT: f"All {len(ranked)}, as fitted here. {_failures(tables, 'The nearest')}",
+            COMPUTES: "No rule that we tried applies to it." if is_far else nearest.strip(),
+            RULED_OUT: f"All {len(ranked)} programs, as fitted here. {_failures(tables, 'The nearest')}",
         }
-    value = specs.ACCEPTANCE.of_chosen(tables).set_index("test")["value"]
     steps = layer_span(map(int, conclusions.STEP_OF_LAYER.answers(tables)))
     ties = [label(name) for name in conclusions.PROGRAM.subjects(tables, "ties")]
-    rejected = conclusions.PROGRAM.subjects(tables, "rejected")
-    known = [label(name) for name in rejected if "/" not in name]
-    others = [f"{len(rejected) - len(known)} variants"] if len(rejected) > len(known) else []
+    plainly = PLAINLY.get(chosen.removesuffix("-ux"), "")
+    shown = outcomes(tables, chosen).drop(["rivals", "state"], errors="ignore")
     said = {
-        COMPUTES: f"It is best described by {label(chosen)}, with a step at {steps}. "
-        + PLAINLY.get(chosen.removesuffix("-ux"), ""),
-        HOW_SURE: f"On held-out prompts, that program leaves {_percent(value['answers'])} of the "
-        f"answers' mean square unexplained, and at most {_percent(value['lenses'])} of the "
-        "variance of what any layer would answer. Its working state can be read from the model, "
-        "and putting that in place of a whole layer moves the answers by at most "
-        f"{_percent(value['stitching'])} of their mean square."
+        COMPUTES: " ".join(
+            filter(
+                None,
+                [
+                    f"It is best described by {label(chosen)}, with a step at {steps}.",
+                    plainly,
+                    by_layer,
+                ],
+            )
+        ),
+        HOW_SURE: f"On held-out prompts, {'; '.join(in_words(shown, with_limits=False))}."
         + (f" These tests cannot tell it from {listing(ties)}." if ties else ""),
     }
-    if rejected:
-        said[RULED_OUT] = f"Rival programs that fail a test: {listing([*known, *others])}."
-    return said
+    return said | ({RULED_OUT: rivals} if (rivals := _ruled_out(tables)) else {})
 
 
-def _percent(share: float) -> str:
-    return "less than 0.01%" if share < 1e-4 else f"{small(100 * share, UP)}%"
+def _ruled_out(tables: Tables) -> str:
+    """Says why each rival fails, if it took every test, and then names the rest."""
+    rejected, sentences = conclusions.PROGRAM.subjects(tables, "rejected"), []
+    examined = [name for name in rejected if name in set(specs.STITCHING.of(tables)["program"])]
+    for name in examined:
+        rows = outcomes(tables, name)
+        sentence = f"{label(name)} {faults(list(rows.index[~rows['passed']]))}."
+        sentences.append(sentence[0].upper() + sentence[1:])
+    if rest := [label(name) for name in rejected if name not in examined]:
+        sentences.append(
+            f"These predict the model too poorly to be tested further: {listing(rest)}."
+        )
+    return " ".join(sentences)
 
 
 def method(tables: Tables, settings: Mapping[str, Any]) -> str:
-    limits = specs.ACCEPTANCE.of(tables).groupby("test")["threshold"].first()
-    n_families = len(conclusions.PROGRAM.answers(tables))
     return (
-        f"We fitted {n_families} families of programs, among them GD++ (von Oswald et al., 2023) "
-        "and Newton's iteration (Fu et al., 2024), to linear read-outs of every layer, and scored "
-        "them on other prompts. To be accepted, a program had to leave unexplained at most "
-        f"{limits['answers']} of the answers' mean square and {limits['lenses']} of each "
-        "read-out's variance, be beaten by no rival in a paired test, have its state decoded above "
-        f"untrained twins, and move the answers by at most {limits['stitching']} of their mean "
-        "square when that state was stitched in (Bansal et al., 2021)."
+        "We fitted programs from a grammar of update rules, which has GD++ (von Oswald et al., "
+        "2023), and solvers such as Newton's iteration (Fu et al., 2024), to linear read-outs of "
+        "every layer. We scored them on other prompts, and tested them inside the model, among "
+        "other ways by stitching (Bansal et al., 2021). A program was accepted only if: "
+        f"{requirements(tables)}."
     )
 
 
 def _answer(tables: Tables) -> Finding:
     [text] = specs.TEXT.of(tables).itertuples()
     name, ranked = label(text.program), conclusions.PROGRAM.answers(tables)
-    evidence = f"{_nearness(tables, text.program)} {_rivals(tables, text.program)}"
-    formula = f"{text.formula}\n{START}" if "rᵢ" in text.formula else text.formula
+    evidence = f"{_nearness(tables, text.program)} {_rivals(tables, text.program)}".strip()
+    formula = "\n".join([text.formula, *(STARTS[one] for one in STARTS if one in text.formula)])
+    if conclusions.A_RULE_APPLIES.subjects(tables, "no"):
+        claim = f"No rule applies: none of {len(ranked)} programs comes near the model."
+        return Finding(claim, f"{_failures(tables, f'The nearest, {name},')} {evidence}")
     if ranked[text.program] != "accepted":
-        claim = f"No program is accepted. Of {len(ranked)} families, {name} comes nearest."
+        claim = f"No program is accepted. Of {len(ranked)}, {name} comes nearest."
         return Finding(claim, f"{_failures(tables)} {evidence}", "", [formula])
     steps = layer_span(map(int, conclusions.STEP_OF_LAYER.answers(tables)))
-    limit = f"Of the {len(ranked)} families tried, it is the simplest that passes every test."
+    limit = f"Of {len(ranked)} programs, it is the simplest that passes every test."
     if ties := [label(program) for program in conclusions.PROGRAM.subjects(tables, "ties")]:
         limit += f" Those tests cannot tell it from {listing(ties)}."
     listings = [formula]
@@ -121,7 +146,8 @@ def _answer(tables: Tables) -> Finding:
 
 def _nearness(tables: Tables, chosen: str) -> str:
     spd, own = specs.ANSWERS.of(tables).set_index("program"), specs.PROGRAMS.of_chosen(tables)
-    baselines = f"OLS's is {small(spd['spd']['ols'])}"
+    best = specs.references(tables).iloc[0]
+    baselines = f"that of the nearest reference, {algorithm_label(best['program'])}, is {small(best['spd'])}"
     if "asymmetry" in spd.index:
         baselines += f", and the model's own asymmetry {small(spd['spd']['asymmetry'])}"
     first, last = own.iloc[0], own.iloc[-1]
@@ -134,24 +160,28 @@ def _nearness(tables: Tables, chosen: str) -> str:
 
 def _rivals(tables: Tables, chosen: str) -> str:
     """Returns a sentence on the rivals that took every test, beginning with the nearest."""
-    gaps = specs.ACCEPTANCE.of(tables).query("test == 'rivals'").set_index("program")["value"]
-    names = [name for name in specs.STITCHING.of(tables)["program"].unique() if name != chosen]
-    ratios = [f"{math.exp(gaps[name] - gaps[chosen]):.2f}" for name in names]
-    others = [f"{r} for {label(n)}" for n, r in zip(names[1:], ratios[1:], strict=True)]
+    table, examined = specs.PROGRAMS.of(tables), set(specs.STITCHING.of(tables)["program"])
+    logs = (
+        (table["distance"] + RESOLUTION).map(math.log).groupby(table["program"], sort=False).mean()
+    )
+    ratios = (
+        (logs - logs[chosen])
+        .map(math.exp)[lambda r: r.index.isin(examined - {chosen})]
+        .sort_values()
+    )
+    if ratios.empty:
+        return ""
+    others = [f"{ratio:.2f} for {label(name)}" for name, ratio in ratios.iloc[1:].items()]
     return (
-        f"Its nearest rival is {label(names[0])}, whose distances are {ratios[0]} times its own, "
-        "in the geometric mean." + (f" That ratio is {some_of(others)}." if others else "")
+        f"Its nearest rival is {label(ratios.index[0])}, whose distances from the lenses are "
+        f"{ratios.iloc[0]:.2f} times its own, in the geometric mean."
+        + (f" That ratio is {some_of(others)}." if others else "")
     )
 
 
 def _failures(tables: Tables, subject: str = "It") -> str:
-    tests = specs.ACCEPTANCE.of_chosen(tables).set_index("test")
-    reasons = [
-        FAILURES[test].format(f"{tests['value'][test]:.2g}", tests["threshold"][test])
-        if test in tests.index
-        else "it changes no part of its state"
-        for test in conclusions.TEST_PASSED.subjects(tables, "failed")
-    ]
+    rows = outcomes(tables, specs.chosen_program(tables))
+    reasons = in_words(rows[~rows["passed"]]) or ["it changes no part of its state"]
     return f"{subject} fails because {'; and '.join(reasons)}."
 
 
@@ -164,10 +194,11 @@ def _inside(tables: Tables) -> Finding:
         ends = (f"{fixed(own['r2'][at])} at layer {at}" for at in own.index[[0, -1]].unique())
         name = "the answer" if part == "answer" else part
         twins = f"untrained twins: {fixed(own['untrained'].mean())} in the mean"
-        parts.append(f"{' and '.join(ends)} for {name}, at {token} tokens ({twins})")
+        parts.append(f"{' and '.join(ends)} for {name}, at {role_label(token)} ({twins})")
     first, every = stitched.iloc[0], specs.STITCHING.of(tables)
     others = every[(every["layer"] == first["layer"]) & (every["program"] != first["program"])]
-    rivals = [f"{small(row.spd)} for {label(row.program)}" for row in others.itertuples()]
+    names = others["program"].replace("none", "a program that takes no step").map(label)
+    rivals = [f"{small(spd)} for {name}" for name, spd in zip(names, others["spd"], strict=True)]
     evidence = (
         f"Beyond what a token's own input gives, R² is {'; and '.join(parts)}. With the stream at "
         f"layer {first['layer']} replaced by a linear encoding of that state, the SPD to the "
@@ -177,6 +208,20 @@ def _inside(tables: Tables) -> Finding:
     limit = "The encoding also holds x and y, from which later layers could start afresh."
     claim = "The program's state is in the stream, and can stand in for it."
     return Finding(claim, evidence, limit)
+
+
+def _edits(tables: Tables) -> Finding:
+    parts = []
+    for part, rows in specs.EDITS.of_chosen(tables).groupby("part", sort=False):
+        ends = rows.iloc[[0, -1]].drop_duplicates("layer")
+        values = [
+            f"{with_interval(r, 'correlation')} at layer {r['layer']} (slope {fixed(r['slope'])})"
+            for _, r in ends.iterrows()
+        ]
+        parts.append(f"{' and '.join(values)} for {'the answer' if part == 'answer' else part}")
+    claim = "When its state is edited, later layers carry the change on as the program does."
+    evidence = f"The model's moves correlate with the program's by {'; and by '.join(parts)}."
+    return Finding(claim, evidence, "The test pools the layers by the size of their moves.")
 
 
 def _stress(tables: Tables) -> Finding:
@@ -192,14 +237,14 @@ def _stress(tables: Tables) -> Finding:
         claim = "The program does not depend on the examples' order."
         evidence = f"Reversing them moves {moved}."
     shifts = specs.SHIFTS.of(tables).set_index(["shift", "program"])["spd"]
-    chosen = order["program"].iloc[0]
+    chosen, best = order["program"].iloc[0], specs.references(tables)["program"].iloc[0]
     parts = [
-        f"{small(shifts[shift, chosen])} under {shift} (OLS: {small(shifts[shift, 'ols'])})"
+        f"{small(shifts[shift, chosen])} under {shift} ({algorithm_label(best)}: {small(shifts[shift, best])})"
         for shift in shifts.index.unique("shift")
     ]
     limit = ""
-    if broken := conclusions.AGAINST_OLS_SHIFTED.subjects(tables, "further"):
-        limit = f"Under {listing(broken)}, OLS predicts the model better than the program does."
+    if broken := conclusions.against_when_shifted(best).subjects(tables, "further"):
+        limit = f"Under {listing(broken)}, {algorithm_label(best)} predicts the model better than the program does."
     return Finding(claim, f"{evidence} Its SPD to the model is {listing(parts)}.", limit)
 
 
@@ -209,14 +254,28 @@ def _heads(tables: Tables) -> Finding:
     if not matched:
         largest = fixed(strongest["correlation"].abs().max())
         evidence = f"The largest correlation is ±{largest}."
-        return Finding("No head's scores are shown to follow the program's aᵢⱼ.", evidence)
+        return Finding("No head's scores are shown to follow the program's.", evidence)
+    named = strongest[strongest["site"].isin(matched)]
+    parts = [f"{row.site} {row.correlation:+.2f} ({row.plain:+.2f})" for row in named.itertuples()]
+    claim = f"At {layer_span(map(int, matched.values()))}, heads' scores follow the program's."
+    evidence = f"Their correlations with those, and with plain xᵢ·xⱼ, are {listing(parts)}."
+    if named["ablated"].isna().all():
+        return Finding(claim, evidence, "This matches scores only, and not what a head writes.")
+    confirmed = conclusions.HEAD_IS_NEEDED.subjects(tables, "yes")
+    claim += f" Ablation confirms {listing(confirmed) if confirmed else 'none of them'}."
     parts = [
-        f"{row.site} {row.correlation:+.2f} ({row.plain:+.2f})"
-        for row in strongest[strongest["site"].isin(matched)].itertuples()
+        f"{fixed(row.ablated)} for {row.site}"
+        for row in named.dropna(subset="ablated").itertuples()
     ]
-    claim = f"At {layer_span(map(int, matched.values()))}, heads' scores follow the program's aᵢⱼ."
-    evidence = f"Their correlations with it, and with plain xᵢ·xⱼ, are {listing(parts)}."
-    return Finding(claim, evidence, "This matches scores only, and not what a head writes.")
+    evidence += (
+        " Without a head, the lenses move as the program does without that step, with a "
+        f"correlation of {listing(parts)}."
+    )
+    if len(controls := strongest[~strongest["site"].isin(matched)]["ablated"].dropna()):
+        evidence += (
+            f" For the other heads of those layers it is at most {fixed(controls.max(), UP)}."
+        )
+    return Finding(claim, evidence, "Heads that share a step may each do only a part of it.")
 
 
 def _noise(rows: pd.DataFrame, rises: bool) -> Finding:
@@ -231,16 +290,19 @@ def _interval(row: pd.Series, column: str) -> str:
 
 
 def charts(tables: Tables) -> Iterator[Chart]:
-    drawn = [spec.name for spec in (specs.PROGRAMS, specs.FLOORS, specs.STATES, specs.STITCHING)]
+    shown = (specs.PROGRAMS, specs.LAYERS, specs.FLOORS, specs.STATES, specs.STITCHING, specs.EDITS)
+    drawn = [spec.name for spec in shown if spec.name in tables]
     caption = (
-        "Top: the step that each layer takes, its constants, and the heads whose scores follow it. "
-        "Left: what each program leaves unexplained of a layer's answer lens; none can pass the "
-        "dotted floor. Middle: the program's state, decoded from the stream, with untrained twins "
-        "dashed. Right: how far the answers move when that state replaces the stream at one layer."
+        "Top: each layer's verdict (identified, consistent, unexplained or idle), its step and "
+        "constants, and the heads that do it. Then: what each program leaves unexplained of a "
+        "layer's answer lens, where none can pass the dotted floor; the program's registers, "
+        "decoded from the stream, with untrained twins dashed; how far the answers move when a "
+        "program's state replaces the stream, where `none` takes no step; and how alike the model "
+        "and the program move when one register is edited."
     )
     yield Chart("program", caption, partial(program_figure, tables), drawn)
     caption = (
-        "How far each fitted program's answers are from the model's, with 95% intervals. No "
+        "How far each program's and each reference's answers are from the model's, with 95% intervals. No "
         "program can get below the model's own asymmetry."
     )
     yield Chart("program-answers", caption, partial(answers_figure, tables), [specs.ANSWERS.name])
@@ -254,17 +316,15 @@ def charts(tables: Tables) -> Iterator[Chart]:
 
 
 def terms(tables: Tables) -> dict[str, str]:
-    limits = specs.ACCEPTANCE.of(tables).groupby("test")["threshold"].first()
     return {
-        "Program": "One update, which each layer applies with constants of its own. A name such as "
-        "xu/uu gives the query and key of aᵢⱼ, then the two vectors whose product is its norm. "
-        "Under a causal mask GD is online GD, and batch GD keeps a w.",
-        "Accepted": f"A program leaves unexplained at most {limits['answers']} of the answers' "
-        f"mean square and {limits['lenses']} of any lens's variance; no rival is surely nearer by "
-        f"{limits['rivals']} in the mean log of those distances; its state is decoded above its "
-        f"floors; and stitched in at any layer it moves the answers by at most "
-        f"{limits['stitching']} of their mean square. The lens here is the answer lens, a linear "
-        "read-out of the model's own answer.",
+        "Program": "An update that each layer applies, with constants of its own. Its name says "
+        "what it does once its idle parts are dropped. Under a causal mask GD is online GD, and "
+        "batch GD keeps a w.",
+        "Accepted": f"A program is accepted only if: {requirements(tables)}. The lens here is the "
+        "answer lens, a linear read-out of the model's own answer.",
+        "Identified": "The program passes its tests at that layer, and every rule of another name "
+        "surely does worse there. A layer is consistent if another rule does as well, unexplained "
+        "if a test fails, and idle if no step is taken or needed.",
     }
 
 

@@ -33,6 +33,8 @@ from icl_lens.torch_state import torch_defaults
 MOST_CLIPPED = 0.1
 MANY_POINTS = 2 * 10**7
 """Work that takes more points than this through the model is estimated before it starts."""
+USUAL_K = 20
+"""An encoder's points count for more past this k, since each attends to all the others."""
 
 
 @torch_defaults()
@@ -107,18 +109,21 @@ def _announce_cost(study: Study) -> None:
     """Says how long the forward passes will take, if the model is slow or the work is large."""
     model = study.source.model
     n_points = {kind.__name__: one.n_points_run() for kind, one in study.analyses.items()}
-    if not model.is_costly and sum(n_points.values()) < MANY_POINTS:
-        return
     k = max(study.options.k or [model.n_points - 1])
+    weight = 1 if model.layout.is_causal else max(1, k / USUAL_K)
+    if not model.is_costly and weight * sum(n_points.values()) < MANY_POINTS:
+        return
     trial = model.task.sample(4, k + 1, seeded(0, "cost"))
     start = time.perf_counter()
     last_answer(model, trial.x, trial.y)
     pace = (time.perf_counter() - start) / trial.y.numel()
     minutes = {name: n * pace / 60 for name, n in n_points.items()}
     shares = ", ".join(f"{name.lower()} {n:,.0f}" for name, n in minutes.items() if n >= 0.5)
+    others = sum(one.other_seconds() for one in study.analyses.values()) / 60
+    besides = f", and about {others:,.0f} of fitting programs" if others >= 0.5 else ""
     print(
         f"Estimated cost: about {sum(minutes.values()):,.0f} minutes of forward passes"
-        f"{shares and f' ({shares})'}. --n-prompts, --k and --layers lower it.",
+        f"{shares and f' ({shares})'}{besides}. --n-prompts, --k and --layers lower it.",
         file=sys.stderr,
     )
 

@@ -26,7 +26,7 @@ class TableSpec:
     A `?` marks a column that older files lack. `own` defines those that `COLUMNS` does not.
     """
 
-    is_open = False
+    takes_more_columns = False
     """Whether rows may add columns of their own, after those of `layout`."""
 
     def __init__(self, name: str, meaning: str, layout: str, /, **own: Column) -> None:
@@ -54,7 +54,7 @@ class TableSpec:
     def make(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Returns new rows in this table's order of columns and types. Absent columns are blank."""
         unknown = [name for name in rows if name not in self.columns]
-        if unknown and not self.is_open:
+        if unknown and not self.takes_more_columns:
             raise ValueError(f"The table {self.name} has no column {sorted(unknown)}.")
         table = self._typed(rows.reindex(columns=[*self.columns, *unknown]))
         if table.duplicated(self.keys).any():

@@ -71,14 +71,16 @@ class Grid(Config):
 
 
 class Questions(Config):
-    run: Many[Literal["compare", "probe", "attribute", "report"]] = Field(
+    run: Many[Literal["compare", "probe", "attribute", "extract", "report"]] = Field(
         default=("compare", "attribute"), min_length=1
     )
     heads: Many[Literal["linear", "mlp"]] = ()
     """For `probe`. Attribution alone fits only the linear head."""
     to: Many[str] = ()
+    families: Many[str] = ()
+    """For `extract`: families of programs of your own, as `file.py:name`."""
     n_prompts: PositiveInt | None = None
-    """Fitting prompts for the probes."""
+    """Fitting prompts for the probes and lenses."""
     task: str | None = None
     """`file.py:name`, in place of the task of every model in `models` and `groups`."""
     inputs: str | None = None
@@ -194,6 +196,7 @@ def read_sweep(path: Path) -> SweepFile:
     to = (placed(n) if n.startswith("model:") else relative_to(path.parent, n) for n in analysis.to)
     code = {
         "to": tuple(to),
+        "families": tuple(relative_to(path.parent, name) for name in analysis.families),
         "inputs": analysis.inputs and inputs.placed(path.parent, analysis.inputs),
         "task": analysis.task and relative_to(path.parent, analysis.task),
     }

@@ -109,7 +109,7 @@ class AnalysisJob:
             load(name.removeprefix("model:")).identity()
             if name.startswith("model:")
             else user_function(name).digest
-            for name in (*grid.targets, *analysis.to)
+            for name in (*grid.targets, *analysis.to, *analysis.families)
             if is_user_code(name) or name.startswith("model:")
         ]
         typed, threads = self.sweep.as_typed, self.sweep.resources.threads
