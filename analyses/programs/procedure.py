@@ -1,8 +1,7 @@
 """One extraction from start to finish: search, test, try to break, and write the program."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from timeit import repeat
 
 import torch
@@ -13,11 +12,12 @@ from icl_lens.analyses.programs.rules.builtin import BUILT_IN, built_in
 from icl_lens.analyses.programs.rules.family import ANSWER, Family, Program
 from icl_lens.analyses.programs.search.fitting import intervals
 from icl_lens.analyses.programs.search.lenses import MOST_GRAFTS, AnswerLenses, LensReadings
-from icl_lens.analyses.programs.search.rounds import HOPELESS, Search, first_size
+from icl_lens.analyses.programs.search.rounds import Search, first_size
 from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.analyses.programs.search.scores import score
 from icl_lens.analyses.programs.tests import acceptance, heads, stress
-from icl_lens.analyses.programs.tests.acceptance import Entry, size
+from icl_lens.analyses.programs.tests.acceptance import Entry
+from icl_lens.analyses.programs.tests.choosing import worth_examining, yardstick
 from icl_lens.analyses.programs.tests.encoders import MOST_WAVES
 from icl_lens.analyses.programs.tests.inside import Inside, examine
 from icl_lens.analyses.programs.tests.layers import LayerJudge
@@ -131,7 +131,7 @@ class SearchAndTests:
         scores = [score(program, for_mixes, test) for program in search.run([*BUILT_IN, *self.own])]
         scores.sort(key=lambda each: float(each.loss.value))
         entries = [Entry(one, acceptance.predicts(one)) for one in scores]
-        by_none, stepping = self._examine(entries)
+        by_none, stepping = self._examine(entries, fit)
         rivals = [one for one in entries if not one.is_ruled_out]
         for one in entries:
             one.outcomes.append(acceptance.no_rival_is_better(one, rivals))
@@ -158,7 +158,7 @@ class SearchAndTests:
         rows["program_text"] = [text_row(chosen.score, passed, test)]
         return rows | self._further(lenses, fit, test, named, chosen)
 
-    def _examine(self, entries: list[Entry]) -> tuple[list[Row], Inside | None]:
+    def _examine(self, entries: list[Entry], fit: LensReadings) -> tuple[list[Row], Inside | None]:
         """Runs the last three tests on the programs that are worth it, until ruling some out has
         promoted no other. Returns the rows of `none`, and the nearest program that predicts moves
         when an example's answer is edited."""
@@ -168,12 +168,15 @@ class SearchAndTests:
         )
         n_fit = max(self.count(0.15, 600, is_asking=True), self.count(0, 300), 100 * model.n_dims)
         n_test = max(self.count(0.02, 200), 8 * model.n_dims)
-        while wanted := [one for one in dict.fromkeys(_worth_examining(entries)) if not one.inside]:
+        spare = yardstick(entries, fit)
+        while wanted := [
+            one for one in dict.fromkeys([*spare, *worth_examining(entries)]) if not one.inside
+        ]:
             programs = [one.score.program for one in wanted[:MOST_EXAMINED]]
             found, none = examine(self.runner, programs, states, n_fit, n_test)
             for one, inside in zip(wanted, found, strict=False):
                 one.inside = inside
-            insides = [one.inside for one in entries if one.inside]
+            insides = [one.inside for one in (*spare, *entries) if one.inside]
             stepping = next(
                 (one for one in insides if any(part == ANSWER for part, _ in one.edits)), None
             )
@@ -209,19 +212,3 @@ class SearchAndTests:
             "program_heads": list(heads.head_rows(lenses, program, self.count(0.02, 100))),
             "program_noise": list(stress.noise_rows(program, fit, test)),
         }
-
-
-def _worth_examining(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """Yields the nearest whose examples take steps, as a yardstick for edits; the nearest exact
-    solver; the nearest of the rest, with its close rival; and any other that could pass."""
-    solvers = [one for one in entries if one.score.program.solves]
-    live = [one for one in entries if not one.is_ruled_out]
-    others = [one for one in live if one not in solvers]
-    yield from islice(
-        (one for one in others if not one.score.program.keeps_w and one.name != "smoother"), 1
-    )
-    yield from (*solvers[:1], *live[:1])
-    yield from (one for one in others[:2] if size(one.score.loss - others[0].score.loss) < HOPELESS)
-    yield from (
-        one for one in live if not one.n_failed and acceptance.no_rival_is_better(one, live).passed
-    )

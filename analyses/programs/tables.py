@@ -85,7 +85,8 @@ ACCEPTANCE = ProgramTable(
     n_constants=Column("whole", "Fitted constants, over all layers"),
     test=Column(
         "text",
-        "`answers`, `lenses`, `grafts`, `rivals`, `state`, `stitching`, `edits`, `edit_slope` or `no_move`",
+        "`answers`, `lenses`, `grafts`, `rivals`, `state`, `stitching`, `edits`, `edit_slope` "
+        "or `no_move`",
     ),
     threshold=Column(
         "number", "The limit, which [each test](extraction.md#the-five-tests) defines"

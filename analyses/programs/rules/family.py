@@ -196,7 +196,7 @@ class Program:
     def states(
         self, masked: MaskedPrompts, first: State | None = None, start: int = 0
     ) -> Iterator[State]:
-        """Yields the state before the step `start`, which may be given, and after each later step."""
+        """Yields the state before the step `start`, which may be given, and after each step."""
         state = first or {n: v for one, _ in self.spans for n, v in one.begin(masked).items()}
         yield state
         for step in range(start, len(self.table)):

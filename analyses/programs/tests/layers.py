@@ -21,7 +21,7 @@ APART = 0.1
 """Two programs differ at a layer if they are surely this far apart: in the log of their distances
 from its lens, or in the share of its edits' moves that they miss."""
 SLIGHT = 0.01
-"""Added to both distances, since any two good solvers differ a little on a lens that has converged."""
+"""Added to both distances, since good solvers all differ a little on a converged lens."""
 MATTERS = 0.1
 """Edits count at a layer if they move the answers by this share of the most that any layer's do."""
 

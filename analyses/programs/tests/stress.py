@@ -80,7 +80,7 @@ def shift_rows(
     references: Sequence[Algorithm],
     n_prompts: int,
 ) -> Iterator[Row]:
-    """Yields each predictor's SPD to the model on shifted prompts, and whether the two err alike."""
+    """Yields each predictor's SPD to the model on shifted prompts, and whether they err alike."""
     for name, prompts in shifted(runner, "test", n_prompts).items():
         masked, truth = runner.masked(prompts), prompts.clean[:, runner.ks]
         answers = runner.answers(prompts)

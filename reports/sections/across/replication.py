@@ -108,14 +108,13 @@ def _layers(variant: str, table: pd.DataFrame) -> Finding:
         .groupby("layer")
         .head(1)
     )
-    words = {"identified": "identified as {}", "consistent": "consistent with {}"}
-    parts = [
-        f"{layer_span(rows['layer'])}: {words.get(verdict, verdict).format(label(rule))} ({_seeds(n, n_seeds)})"
-        for (verdict, rule, n), rows in usual.sort_values("layer").groupby(
-            ["verdict", "rule", "agreeing"], sort=False
-        )
-    ]
-    claim = f"In {variant}, {usual['replicates'].sum()} of {len(usual)} verdicts on a layer's rule replicate."
+    words, parts = {"identified": "identified as {}", "consistent": "consistent with {}"}, []
+    groups = usual.sort_values("layer").groupby(["verdict", "rule", "agreeing"], sort=False)
+    for (verdict, rule, n), rows in groups:
+        said = words.get(verdict, verdict).format(label(rule))
+        parts.append(f"{layer_span(rows['layer'])}, {said} ({_seeds(n, n_seeds)})")
+    n_replicated = usual["replicates"].sum()
+    claim = f"In {variant}, the verdicts of {n_replicated} of {len(usual)} layers replicate."
     return Finding(claim, f"The most common verdicts are {'; '.join(parts)}.", _too_few(n_seeds))
 
 

@@ -30,9 +30,11 @@ PLAINLY = {
     "gram-schmidt": "From each example's input and label, it subtracts their overlap with the "
     "other examples.",
     "gd": "Each point's answer is corrected by the errors of the examples that resemble it.",
-    "momentum": "Each step corrects the answers by the examples' errors, and adds part of the last.",
+    "momentum": "Each step corrects the answers by the examples' errors, and repeats part of the "
+    "step before.",
     "gd++": "That is gradient descent on points which each step also makes less correlated.",
-    "logistic-gd": "It corrects each point's log-odds by the errors of the examples that resemble it.",
+    "logistic-gd": "It corrects each point's log-odds by the errors of the examples that "
+    "resemble it.",
     "kernel-gd": "Each point's answer is corrected by a sum of the errors of the nearby examples.",
     "softmax-gd": "Each point's answer is corrected by a mean of the errors of the examples that "
     "it attends to.",
@@ -74,7 +76,7 @@ def lead(tables: Tables) -> dict[str, str]:
         is_far = conclusions.A_RULE_APPLIES.subjects(tables, "no")
         return {
             COMPUTES: "No rule that we tried applies to it." if is_far else nearest.strip(),
-            RULED_OUT: f"All {len(ranked)} programs, as fitted here. {_failures(tables, 'The nearest')}",
+            RULED_OUT: f"All {len(ranked)}, as fitted here. {_failures(tables, 'The nearest')}",
         }
     steps = layer_span(map(int, conclusions.STEP_OF_LAYER.answers(tables)))
     ties = [label(name) for name in conclusions.PROGRAM.subjects(tables, "ties")]
@@ -147,7 +149,8 @@ def _answer(tables: Tables) -> Finding:
 def _nearness(tables: Tables, chosen: str) -> str:
     spd, own = specs.ANSWERS.of(tables).set_index("program"), specs.PROGRAMS.of_chosen(tables)
     best = specs.references(tables).iloc[0]
-    baselines = f"that of the nearest reference, {algorithm_label(best['program'])}, is {small(best['spd'])}"
+    nearest = algorithm_label(best["program"])
+    baselines = f"that of the nearest reference, {nearest}, is {small(best['spd'])}"
     if "asymmetry" in spd.index:
         baselines += f", and the model's own asymmetry {small(spd['spd']['asymmetry'])}"
     first, last = own.iloc[0], own.iloc[-1]
@@ -238,13 +241,14 @@ def _stress(tables: Tables) -> Finding:
         evidence = f"Reversing them moves {moved}."
     shifts = specs.SHIFTS.of(tables).set_index(["shift", "program"])["spd"]
     chosen, best = order["program"].iloc[0], specs.references(tables)["program"].iloc[0]
+    name = algorithm_label(best)
     parts = [
-        f"{small(shifts[shift, chosen])} under {shift} ({algorithm_label(best)}: {small(shifts[shift, best])})"
+        f"{small(shifts[shift, chosen])} under {shift} ({name}: {small(shifts[shift, best])})"
         for shift in shifts.index.unique("shift")
     ]
     limit = ""
     if broken := conclusions.against_when_shifted(best).subjects(tables, "further"):
-        limit = f"Under {listing(broken)}, {algorithm_label(best)} predicts the model better than the program does."
+        limit = f"Under {listing(broken)}, {name} predicts the model better than the program does."
     return Finding(claim, f"{evidence} Its SPD to the model is {listing(parts)}.", limit)
 
 

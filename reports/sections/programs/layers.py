@@ -19,13 +19,9 @@ def by_layer(tables: Tables) -> str:
         for rule, own in rows.groupby(
             "rule" if verdict in specs.EXPLAINED else "verdict", sort=False
         ):
-            how = {
-                "identified": f" as {label(rule)}",
-                "consistent": f" with {label(rule)} and with other rules",
-            }
-            parts.append(
-                f"{layer_span(own['layer'])} {'are' if len(own) > 1 else 'is'} {verdict}{how.get(verdict, '')}"
-            )
+            name, verb = label(rule), "are" if len(own) > 1 else "is"
+            how = {"identified": f" as {name}", "consistent": f" with {name} and with other rules"}
+            parts.append(f"{layer_span(own['layer'])} {verb} {verdict}{how.get(verdict, '')}")
     sentence = "; ".join(parts)
     return f"{sentence[0].upper()}{sentence[1:]}."
 
