@@ -14,10 +14,11 @@ import icl_lens
 from icl_lens import InputError
 from icl_lens.analyses.analysis import Study
 from icl_lens.analyses.programs.extraction import Extraction
-from icl_lens.models.wired.outsiders import OUTSIDERS
-from icl_lens.models.wired.programs import GRAM_SCHMIDT, plant
+from icl_lens.models.wired.outsiders import sign_votes
+from icl_lens.models.wired.programs import GRAM_SCHMIDT, Learner, plant
 from icl_lens.options import Options
 from icl_lens.probes.sources.source import Live
+from icl_lens.reports.sections.programs.figures import step_grid
 from icl_lens.seeds import seeded
 from icl_lens.storage.journal import Journal
 from icl_lens.tasks.functions.linear import Linear
@@ -40,8 +41,15 @@ def earlier(folder, tmp_path):
     return shutil.copytree(folder, tmp_path / "earlier")
 
 
-def voter():
-    return plant("voter", [OUTSIDERS["sign-votes"]] * 2, 2, 7, Layout.SHIFTED, imperfect=False)
+def voter(seed=0):
+    return plant(
+        "voter",
+        Learner([sign_votes] * 2, Linear(n_dims=2)),
+        7,
+        Layout.SHIFTED,
+        imperfect=False,
+        seed=seed,
+    )
 
 
 def test_the_planted_program_comes_back_with_its_constants(folder):
@@ -53,6 +61,10 @@ def test_the_planted_program_comes_back_with_its_constants(folder):
     assert accepted["rate_x"].tolist() == pytest.approx([*rates[:-1], 0], rel=0.02)
     assert accepted["damping"].tolist() == pytest.approx(dampings, rel=0.05)
     assert (table.query("program == 'ridge'")["gap_low"] > 0).all()
+    constants = pd.read_csv(folder / "program_constants.csv").query("program == 'gram-schmidt'")
+    own = constants.query("constant == 'rate_y'")
+    assert own["value"].tolist() == pytest.approx(accepted["rate_y"].tolist())
+    assert (own["low"] < own["value"]).all() and (own["high"] < 1.05 * own["value"]).all()
 
 
 def test_linear_d8_runs_gram_schmidt():
@@ -62,25 +74,31 @@ def test_linear_d8_runs_gram_schmidt():
     tables = Study("extract", source, Options(**FEW), [Extraction]).run(Journal())
     accepted = tables["programs"].query("verdict == 'accepted'").set_index("layer")
     [name] = set(accepted["program"])
-    assert name == "gram-schmidt-ux" and list(accepted.index) == [*range(2, 13)]
+    assert name == "gram-schmidt" and list(accepted.index) == [*range(2, 13)]
     distances = accepted.loc[[2, 4, 6, 12], "distance"].tolist()
     assert distances == pytest.approx([0.139, 0.040, 0.0143, 0.00245], rel=0.1)
-    assert accepted.loc[[2, 3], "rate_y"].tolist() == pytest.approx([0.54, 0.9], rel=0.15)
     spd = tables["program_answers"].set_index("program")
     assert spd.loc[[name, "ols"], "spd"].tolist() == pytest.approx([0.00175, 0.0041], rel=0.1)
     assert spd.loc[name, "high"] < spd.loc["ols", "low"]
-    stitching = tables["acceptance"].query("test == 'stitching'").set_index("program")["value"]
-    assert stitching[[name, "ridge"]].tolist() == pytest.approx([0.0255, 0.26], rel=0.2)
+    layers = tables["program_layers"].set_index("layer")
+    assert layers["verdict"][[1, 3, 12]].tolist() == ["idle", "identified", "consistent"]
+    assert (layers["edit_correlation"][[2, 3, 4]] > 0.7).all() and "ridge" in layers["ties"][12]
+    failed = tables["acceptance"].query("program == 'ridge' and not passed")
+    assert "no_move" in set(failed["test"])
 
 
-def test_a_rival_that_keeps_a_w_fails_inside_the_model_too(folder):
+def test_ridge_stands_in_nearly_as_well_and_only_edits_rule_it_out(folder):
     tables = icl_lens.load_result(folder).tables
-    [rival] = set(tables["program_states"].query("part == 'w'")["program"])
-    tests = tables["acceptance"].set_index(["program", "test"])["value"]
-    assert tests["gram-schmidt", "state"] > 0.9 > 0.5 > tests[rival, "state"]
-    assert tests["gram-schmidt", "stitching"] < 1e-3 < 0.03 < tests[rival, "stitching"]
+    tests = tables["acceptance"].set_index(["program", "test"])
+    assert tests["passed"]["gram-schmidt"].all() and tests["passed"]["ridge", "stitching"]
+    assert (
+        tests["value"]["gram-schmidt", "edits"] > 0.95 and tests["value"]["ridge", "no_move"] > 0.8
+    )
+    stitching = tables["stitching"].set_index(["program", "layer"])
+    recovered = 1 - stitching["spd"]["gram-schmidt"] / stitching["spd"]["none"]
+    assert stitching["recovered"]["gram-schmidt"].tolist() == pytest.approx(recovered.tolist())
     order = tables["program_order"].groupby("program")["correlation"]
-    assert order.max()["gram-schmidt"] > 0.99 and order.max()[rival] == 0
+    assert order.max()["gram-schmidt"] > 0.99 and order.max()["ridge"] == 0
 
 
 def test_program_py_is_short_numpy_that_predicts_the_model(folder):
@@ -105,7 +123,9 @@ def test_a_rerun_that_accepts_nothing_says_why_and_leaves_no_program(earlier):
     result = icl_lens.extract(voter(), out=earlier, **FEW)
     assert set(result.table["verdict"]) == {"rejected"} and result.program is None
     assert "No program is accepted" in result.findings[0]
-    assert "of the answers' mean square unexplained, where 0.03 is allowed" in result.findings[0]
+    assert (
+        "of the answers' mean square unexplained, where at most 0.03 passes" in result.findings[0]
+    )
     assert not (earlier / "program.py").exists()
     assert "program.py" not in (earlier / "run.json").read_text()
 
@@ -115,13 +135,30 @@ def votes(x, u, r, sees, rate=0.2):
     return u, r - rate * (weights @ r[..., None])[..., 0]
 
 
+def knn(x, y, queries):
+    return 0.75 * (torch.sign(queries @ x.mT) @ y[..., None])[..., 0] / x.shape[1]
+
+
 def test_a_users_family_can_win():
     model, module = voter(), {}
-    result = icl_lens.extract(model, families=votes, **FEW)
+    result = icl_lens.extract(model, families=votes, to=[knn, "gd"], **FEW)
     accepted = result.table.query("verdict == 'accepted'")
     assert set(accepted["program"]) == {"votes"}
-    rates = [float(text.removeprefix("rate = ")) for text in accepted["other_constants"]]
-    assert rates == pytest.approx([0.5, 0.5], rel=0.02)
+    assert accepted["rate"].tolist() == pytest.approx([0.5, 0.5], rel=0.02)
+    assert accepted[["rate_x", "rate_y", "other_constants"]].isna().all(axis=None)
+    own = result.tables["program_constants"].query("program == 'votes'")
+    assert (
+        own["constant"].tolist() == ["rate"] * 2
+        and (own["high"] - own["low"]).between(0, 0.05).all()
+    )
+    assert step_grid(result.tables).loc["rate"].tolist() == ["0.5", "0.5"]
+    assert result.tables["program_layers"]["verdict"].tolist() == ["identified"] * 2
+    answers = result.tables["program_answers"].set_index("program")["spd"]
+    assert (
+        answers["your knn"] < answers["ols"]
+        and "nearest reference, your knn," in result.findings[0]
+    )
+    assert "gd (reference)" in answers
     exec(result.program, module)
     prompts = icl_lens.sample(model, 20)
     truth = model.predict(prompts.x, prompts.y)
@@ -171,6 +208,10 @@ def peeks(x, u, r, sees, rate=0.1):
     return u, r * (1 - rate)
 
 
+def may_peek(x, u, r, sees, shrink=0.0):
+    return peeks(x, u, r, sees, shrink)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -193,6 +234,7 @@ def test_a_refusal_names_its_cause_and_changes_nothing(earlier, options, message
     ("family", "message"),
     [
         (peeks, "reads labels that a point cannot see"),
+        (may_peek, "reads labels that a point cannot see"),
         (lambda x, u, r, sees: (u, r), "constants that each have a number as their default"),
         (lambda x, u, r, sees, rate=1: r, "must return the tensors u and r"),
         ("ridge", "must be a function or FILE.py:NAME"),
@@ -209,7 +251,67 @@ def test_the_command_refuses_without_a_traceback(cli, tmp_path):
 
 
 def test_a_report_skips_it_with_a_note_where_it_does_not_apply(small):
-    for model, reason in [(small(), "does not do its task"), (small(Tree(n_dims=3)), "tree task")]:
+    for model, reason in [
+        (small(), "does not do its task"),
+        (small(Tree(n_dims=3)), "slow on a tree task"),
+    ]:
         study = Study("report", Live(model), Options(), [Extraction])
         assert not study.analyses and reason in study.notes[0]
     assert Study("report", Live(voter()), Options(), [Extraction]).analyses
+
+
+class Sidelined(torch.nn.Module):
+    """It shows a stream, and answers by least squares without reading that."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Identity() for _ in range(2))
+
+    def forward(self, x, y, query):
+        for layer in self.layers:
+            layer(torch.cat([x, query[:, None]], dim=1))
+        return (query[:, None] @ torch.linalg.pinv(x) @ y[..., None])[:, 0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:The answer does not depend")
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        (["layers.0", "layers.1"], "cannot be written to at layer 1"),
+        (["layers.0"], "only a layer 0"),
+    ],
+)
+def test_a_stream_that_cannot_be_tested_gets_no_program(layers, message):
+    model = icl_lens.wrap(Sidelined(), layers, 2, 7, "stacked", causal=False)
+    with pytest.raises(InputError, match=message):
+        icl_lens.extract(model, **FEW)
+
+
+def smoother(x, u, r, sees, low=0.2):
+    return votes(x, u, r, sees, low)
+
+
+@pytest.mark.usefixtures("unrendered")
+def test_a_sweep_counts_the_seeds_in_which_a_layer_gets_its_verdict(started, tmp_path):
+    """The user's rule is named like one of ours, and its constant like a column."""
+    seeds = [f"{__file__}:voter_{i}" for i in range(2)]
+    (tmp_path / "grid.toml").write_text(
+        f"[grid]\ngroups.voters = {seeds}\n[analysis]\nrun = 'extract'\nn_prompts = 1000\n"
+        f"families = '{__file__}:smoother'\n[resources]\nworkers = 1\n"
+    )
+    result = icl_lens.sweep(tmp_path / "grid.toml", out=tmp_path / "out")
+    counts = result.tables["layer_replication"]
+    assert counts[["layer", "rule", "verdict", "agreeing", "replicates"]].values.tolist() == [
+        [layer, "your smoother", "identified", 2, False] for layer in (1, 2)
+    ]
+    assert "layers 1–2, identified as your smoother (2 of 2 seeds)" in " ".join(result.findings)
+    own = result.tables["programs"].query("program == 'your smoother'")
+    assert own["other_constants"].str.startswith("low = 0.").all() and (own["low"] < 0.1).all()
+
+
+def voter_0():
+    return voter()
+
+
+def voter_1():
+    return voter(seed=1)

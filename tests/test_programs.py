@@ -1,36 +1,50 @@
 """The parts of extraction, each against an oracle."""
 
+from dataclasses import replace
+from itertools import chain
+
 import numpy as np
 import pytest
 import torch
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
 from torch import nn
 
 import icl_lens
 from icl_lens.analyses.programs.listing import listing, matching_ks
-from icl_lens.analyses.programs.rules.builtin import BUILT_IN
+from icl_lens.analyses.programs.rules.builtin import BUILT_IN, built_in
 from icl_lens.analyses.programs.rules.family import Program
 from icl_lens.analyses.programs.rules.masked import MaskedPrompts
 from icl_lens.analyses.programs.search.lenses import AnswerLenses
 from icl_lens.analyses.programs.search.runner import ModelRunner
+from icl_lens.analyses.programs.search.scores import score
 from icl_lens.analyses.programs.tests import stress
 from icl_lens.analyses.programs.tests.heads import head_rows
 from icl_lens.models.restarts import Restarts
-from icl_lens.models.wired.programs import PlantedStep, plant
+from icl_lens.models.wired.programs import Learner, PlantedStep, plant
 from icl_lens.models.wired.solvers import _paired
 from icl_lens.seeds import seeded
 from icl_lens.tasks.functions.linear import Linear
 from icl_lens.tasks.layouts import Layout
 from icl_lens.tasks.references.iterates import gd
 
-FAMILIES = {family.name: family for family in BUILT_IN}
+FAMILIES = {family.name: family for family in reversed(BUILT_IN)}
+RICH = [
+    "uu/ux product linear crowding decay growth late-query misfit momentum own-query r_weight tanh",
+    "uu/1 squared-distance softmax damped decay late-query momentum own-query tanh",
+    "cg decay misfit",
+    "ridge decay misfit",
+    "kernel-ridge distance",
+]
+"""The longest that a listing can be made."""
+EVERY = [*(family.parts for family in BUILT_IN), *RICH]
 PROMPTS = Linear(n_dims=5).sample(20, 8, seeded(0, "test"))
 X, Y = PROMPTS.x, PROMPTS.y
 CAUSAL = MaskedPrompts(X, Y, torch.ones(8, 8).tril(-1))
 
 
 def answers(name, n_steps, **constants):
-    return Program(FAMILIES[name], range(n_steps), [constants] * n_steps).answers(CAUSAL)[-1]
+    return Program.of(FAMILIES[name], range(n_steps), [constants] * n_steps).answers(CAUSAL)[-1]
 
 
 def ridge(k, penalty):
@@ -55,23 +69,63 @@ def test_the_solvers_are_what_they_are_called():
     assert answers("batch-gd", 4, rate_y=0.03)[:, 7] == pytest.approx(four, abs=1e-4)
     assert answers("gd", 1, rate_y=0.03)[:, 7] == pytest.approx(one, abs=1e-4)
     table = [{"rate_x": 0.03, "rate_y": 0.0}, *[{"rate_x": 0.0, "rate_y": 1.0}] * 2]
-    newton = Program(FAMILIES["newton"], range(3), table).answers(CAUSAL)[-1]
+    newton = Program.of(FAMILIES["newton"], range(3), table).answers(CAUSAL)[-1]
     assert newton[:, 7] == pytest.approx(four, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("k", [3, 7])
+def test_kernel_ridge_solves_every_prefix(k):
+    oracle = KernelRidge(alpha=0.3, kernel="rbf", gamma=1 / (2 * 2.0**2))
+    wanted = [oracle.fit(x[:k], y[:k]).predict(x[k : k + 1])[0] for x, y in zip(X, Y, strict=True)]
+    assert answers("kernel-ridge", 1, length=2.0, damping=0.3)[:, k] == pytest.approx(
+        wanted, abs=1e-4
+    )
+    assert answers("kernel-ridge", 1, length=1.0, damping=0.3)[:, k] != pytest.approx(
+        wanted, abs=0.01
+    )
+
+
+def test_ridge_is_also_held_in_every_token():
+    ridge, program = FAMILIES["ridge"], Program.of(FAMILIES["ridge"], [1], [{"damping": 2.0}])
+    found = ridge.read(CAUSAL, list(program.states(CAUSAL))[1], ridge.registers[1])[:, 7]
+    wanted = 2 * torch.linalg.solve(X[:, :7].mT @ X[:, :7] + 2 * torch.eye(5), X[:, 7])
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+
+
+def started(parts, masked, n_steps):
+    family = built_in(parts)
+    constants = family.starts(masked) | dict.fromkeys(family.shared, 0.3)
+    return [family] * n_steps, [constants] * n_steps
+
+
+@pytest.mark.parametrize("parts", [*EVERY, "two rules"])
 @pytest.mark.parametrize("causal", [True, False])
-def test_a_listing_computes_its_program_in_under_60_lines(name, causal):
-    family = FAMILIES[name]
+def test_a_listing_computes_its_program_in_under_60_lines(parts, causal):
     masked = CAUSAL if causal else MaskedPrompts(X, Y, torch.ones(8, 1) * (torch.arange(8) < 7))
-    plain = {key: kind.start for key, kind in family.constants(masked).items()}
-    for shared in ({}, dict.fromkeys(family.refinements(masked), 0.3)):
-        program, module = Program(family, range(1, 25), [plain | shared] * 24, list(shared)), {}
-        source = listing(program, '"""\\', "word " * 70, causal, range(8))
-        exec(source, module)
-        assert len(source.splitlines()) < 60
-        ours = module["predict"](X, Y, layer=3)[:, 7]
-        assert ours == pytest.approx(program.answers(masked)[2, :, 7], abs=2e-3)
+    spans = [(parts, 24)] if parts in EVERY else [(RICH[0].replace(" decay", ""), 2), (RICH[1], 22)]
+    families, table = (
+        list(chain(*part)) for part in zip(*(started(p, masked, n) for p, n in spans), strict=True)
+    )
+    program, module = Program(families, range(1, 25), table), {}
+    source = listing(program, '"""\\', "word " * 50, causal, range(8))
+    exec(source, module)
+    assert len(source.splitlines()) < 60
+    ours = module["predict"](X, Y, layer=3)[:, 7]
+    assert ours == pytest.approx(program.answers(masked)[2, :, 7], abs=2e-3)
+
+
+@pytest.mark.parametrize("layout", [Layout.INTERLEAVED, Layout.SHIFTED, Layout.STACKED])
+def test_the_true_program_predicts_every_graft_and_another_does_not(layout):
+    """There are more layers than a prompt has grafts, so the two of a pair get different ones."""
+    rates, layers = [0.02, 0.06, 0.03, 0.05, 0.04, 0.01], range(1, 7)
+    learner = Learner([PlantedStep("x", "x", "1", 0, rate) for rate in rates], Linear(n_dims=3))
+    model = plant("m", learner, 7, layout, imperfect=False)
+    runner = ModelRunner(model, range(1, 7) if layout.is_causal else [6], 0)
+    asking = replace(runner, n_queries=1 if layout.is_causal else 3)
+    readings = AnswerLenses.fit(runner, 100).read(asking.pairs("test", 40), layers)
+    tables = ([{"rate_y": rate} for rate in order] for order in (rates, rates[::-1]))
+    true, other = (score(Program.of(FAMILIES["gd"], layers, t), readings, readings) for t in tables)
+    assert true.grafts.value < 1e-8 and other.answers.value < 1e-8 and other.grafts.value > 0.01
 
 
 def test_resuming_from_a_layer_equals_hooking_it(small):
@@ -88,7 +142,10 @@ def test_the_head_that_does_the_step_is_the_one_that_matches():
     wires.attend(1, wires["x"], example, wires["y"], wires["prediction"])
     wires.multiply(1, wires.one, wires.one, wires["w"][0])
     runner = ModelRunner(wires.build("one step", wires["prediction"], 0).float(), range(1, 13), 0)
-    rows = head_rows(runner, Program(FAMILIES["gd"], [2], [{"rate_y": 1.0}]), 50)
+    program = Program.of(FAMILIES["gd"], [2], [{"rate_y": 0.05}])
+    rows = list(head_rows(AnswerLenses.fit(runner, 400), program, 50))
+    ablated = {row["site"]: row["ablated"] for row in rows}
+    assert ablated["L1H0"] > 0.9 and abs(ablated["L1H1"]) < 0.2
     found = {(row["site"], row["source"]): row["correlation"] for row in rows}
     assert found.pop(("L1H0", "y")) > 0.999 and len(found) == 3
     assert max(map(abs, found.values())) < 0.2
@@ -96,38 +153,30 @@ def test_the_head_that_does_the_step_is_the_one_that_matches():
 
 @pytest.mark.parametrize("adapts", [True, False])
 def test_a_damping_that_follows_the_noise_is_seen_to(adapts):
-    def step(x, u, r, sees):
-        damping = 1 + adapts * (r.square() @ sees.T / sees.sum(1).clamp(min=1))[..., None] / 4
-        a = sees * (u @ u.mT) / (u.square().sum(-1)[:, None] + damping)
-        return u - 0.5 * a @ u, 0.5 * (a @ r[..., None])[..., 0]
+    def step(p):
+        damping = 1 + adapts * (p.r.square() @ p.sees.T / p.sees.sum(1).clamp(min=1))[..., None] / 4
+        a = p.sees * (p.u @ p.u.mT) / (p.u.square().sum(-1)[:, None] + damping)
+        return p.corrected(a, 0.5)._replace(u=p.u - 0.5 * a @ p.u)
 
-    model = plant(
-        "m",
-        [step if adapts else PlantedStep("u", "u", "uu", 0.5, 0.5, 1.0)] * 2,
-        3,
-        7,
-        Layout.SHIFTED,
-        False,
-    )
+    steps = [step if adapts else PlantedStep("u", "u", "uu", 0.5, 0.5, 1.0)] * 2
+    model = plant("m", Learner(steps, Linear(n_dims=3)), 7, Layout.SHIFTED, False)
     runner = ModelRunner(
         icl_lens.load(model, task=Linear(n_dims=3, noise=(0.1, 4))), range(1, 7), 0
     )
     lenses = AnswerLenses.fit(runner, 600)
     fit, test = (lenses.read(runner.prompts(purpose, 400)) for purpose in "ab")
-    start = Program(
+    start = Program.of(
         FAMILIES["gram-schmidt"], [1, 2], [{"rate_x": 0.5, "rate_y": 0.5, "damping": 2}] * 2
     )
     quiet, loud = stress.noise_rows(start, fit, test)
     assert (loud["low"] > quiet["high"]) == adapts
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("parts", EVERY)
 @pytest.mark.parametrize("causal", [True, False])
-def test_a_missing_label_spoils_only_the_answers_that_see_it(name, causal):
-    family, module = FAMILIES[name], {}
-    constants = {key: kind.start for key, kind in family.constants(CAUSAL).items()}
-    constants |= dict.fromkeys(family.refinements(CAUSAL), 0.3)
-    exec(listing(Program(family, [1, 2], [constants] * 2), "", "", causal, range(8)), module)
+def test_a_missing_label_spoils_only_the_answers_that_see_it(parts, causal):
+    (families, table), module = started(parts, CAUSAL, 2), {}
+    exec(listing(Program(families, [1, 2], table), "", "", causal, range(8)), module)
     whole = module["predict"](X, Y)
     for point in (3, 7):
         found = module["predict"](X, Y.index_fill(1, torch.tensor(point), torch.nan))
@@ -156,7 +205,7 @@ class Descent(nn.Module):
 def test_a_program_answers_only_at_the_k_where_it_matches(causal, falls, ks):
     net, module = Descent(causal, falls), {}
     model = icl_lens.wrap(net, "stream", 5, 8, "shifted" if causal else "stacked")
-    program, runner = Program(FAMILIES["gd"], [0], [{"rate_y": 0.1}]), ModelRunner(model, [6], 0)
+    program, runner = Program.of(FAMILIES["gd"], [0], [{"rate_y": 0.1}]), ModelRunner(model, [6], 0)
     found = matching_ks(program, AnswerLenses.fit(runner, 20).read(runner.prompts("test", 500)))
     assert found == ks
     exec(listing(program, "", "", causal, found), module)

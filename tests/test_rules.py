@@ -1,138 +1,196 @@
-"""The grammar against loops that follow its formulas, and a new rule that is defined only here."""
+"""The grammar against loops that follow its definition, and a rule that is defined only here."""
+
+from collections import defaultdict
 
 import numpy as np
 import pytest
 import torch
 from test_explorer_views import show
-from transformer_lens.hook_points import HookPoint
 
 import icl_lens
 from icl_lens.analyses.programs.rules import expressions as e
 from icl_lens.analyses.programs.rules.builtin import BUILT_IN, built_in
-from icl_lens.analyses.programs.rules.family import Constant, Program, Register, U, safe_rate
-from icl_lens.analyses.programs.rules.grammar import GRAMMAR, Rule, a, correction, r, x
+from icl_lens.analyses.programs.rules.family import Constant, Program, Register
+from icl_lens.analyses.programs.rules.grammar import POWERS, Parts
 from icl_lens.analyses.programs.rules.masked import MaskedPrompts
+from icl_lens.analyses.programs.rules.written import Rule, a, f, m, r, x, y
 from icl_lens.analyses.programs.tables import constants_by_layer
+from icl_lens.models.wired.programs import Learner, plant
 from icl_lens.reports.explorer.workspace import Workspace
 from icl_lens.reports.sections.programs.figures import step_grid
 from icl_lens.seeds import seeded
 from icl_lens.tasks.functions.linear import Linear
 from icl_lens.tasks.layouts import Layout
 
-REFINEMENTS = ("r_weight", "growth", "misfit", "crowding", "decay")
+PROMPTS = Linear(n_dims=3).sample(4, 6, seeded(0))
+MASKS = {"causal": torch.ones(6, 6).tril(-1), "encoder": torch.ones(6, 1) * (torch.arange(6) < 5)}
 
 
-def by_loops(rule, xs, ys, c, n_steps):
-    """The update of docs/extraction.md under a causal mask, one point and example at a time."""
-    (n, d), us, rs = xs.shape, xs, ys
+def by_loops(rule, xs, ys, sees, given, n_steps):
+    """The update of docs/extraction.md, one point and example at a time."""
+    c = defaultdict(float, {"query_rate": 1, "query_length": 1} | given)
+    (n, d), g = xs.shape, np.tanh if "tanh" in rule.extras else np.copy
+    us, fs, ms, is_query = xs, np.zeros(n), np.zeros(n), ~sees.any(0)
     for _ in range(n_steps):
         vectors, weights = {"x": xs, "u": us}, np.zeros((n, n))
-        for i in range(1, n):
-            for j in range(i):
-                norm = 1 if rule.norm == "1" else abs(us[j] @ vectors[rule.norm[1]][j])
-                norm += c["r_weight"] * rs[j] ** 2 + c["misfit"] * np.mean(rs[:i] ** 2)
-                norm += c["damping"] * (max(j, 1) / d) ** c["growth"]
-                weights[i, j] = vectors[rule.query][i] @ vectors[rule.key][j] / norm
-            weights[i] *= (i / d) ** -c["decay"] / (1 + c["crowding"] * abs(weights[i]).sum())
-        us, rs = us - c["rate_x"] * weights @ us, rs - c["rate_y"] * weights @ rs
-    return ys - rs
+        rs = ys if "labels" in rule.extras else ys - g(fs)
+        for i in np.flatnonzero(sees.any(1)):
+            seen = np.flatnonzero(sees[i])
+            for j in seen:
+                p, q = vectors[rule.vectors[0]][i], vectors[rule.vectors[1]][j]
+                if rule.link == "linear":
+                    norm = (
+                        1 if rule.norm == "1" else abs(np.dot(*(vectors[v][j] for v in rule.norm)))
+                    )
+                    norm += c["r_weight"] * rs[j] ** 2 + c["misfit"] * np.mean(rs[seen] ** 2)
+                    norm += c["damping"] * (max(sees[j].sum(), 1) / d) ** c["growth"]
+                    weights[i, j] = p @ q / norm
+                    continue
+                length, power = (
+                    c["length"] * c["query_length"] ** is_query[i],
+                    POWERS.get(rule.score),
+                )
+                apart = power and (np.linalg.norm(p - q) / length) ** power / power
+                weights[i, j] = np.exp(-apart if power else p @ q / length**2)
+            weights[i] /= c["damping"] + weights[i].sum() if rule.link == "softmax" else 1
+            weights[i] /= 1 + c["crowding"] * abs(weights[i]).sum()
+            weights[i] *= (len(seen) / d) ** -c["decay"] * c["query_rate"] ** is_query[i]
+        steps = c["momentum"] * ms + c["rate_y"] * weights @ rs
+        if "late-query" in rule.extras and "labels" not in rule.extras:
+            late = c["momentum"] * ms + c["rate_y"] * weights @ (ys - g(fs + steps))
+            steps = np.where(is_query, late, steps)
+        us, fs, ms = us - c["rate_x"] * weights @ us, fs + steps, steps
+    return g(fs)
 
 
-@pytest.mark.parametrize("rule", GRAMMAR, ids=lambda rule: rule.name)
-def test_a_rule_computes_the_documented_update(rule):
-    prompts = Linear(n_dims=3).sample(2, 6, seeded(0))
-    masked = MaskedPrompts(prompts.x, prompts.y, torch.ones(6, 6).tril(-1))
-    plain = {name: kind.start for name, kind in rule.constants(masked).items()}
-    every = {name: 0.1 * i for i, name in enumerate(rule.refinements(masked), start=2)}
-    for extra in ({}, every, *({name: value} for name, value in every.items())):
-        c = dict.fromkeys(["rate_x", "damping", *REFINEMENTS], 0) | plain | extra
-        wanted = by_loops(rule, prompts.x[0].numpy(), prompts.y[0].numpy(), c, 3)
-        found = Program(rule, range(3), [plain | extra] * 3).answers(masked)[-1, 0]
-        assert found.numpy() == pytest.approx(wanted, abs=1e-4)
+def reachable(masked, n_changes=2):
+    """Returns the rules that the search can reach from its starts in so many changes."""
+    rules = {one for one in BUILT_IN if isinstance(one, Parts)}
+    for _ in range(n_changes):
+        rules |= {
+            new for one in rules for new in (*one.changes(masked).values(), *one.drops().values())
+        }
+    return sorted(rules, key=lambda rule: rule.parts)
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_every_rule_computes_the_documented_update_in_torch_and_in_numpy(mask):
+    xs, ys, sees = PROMPTS.x, PROMPTS.y.sign(), MASKS[mask]
+    masked = MaskedPrompts(xs, ys, sees)
+    rules = reachable(masked)
+    assert len(rules) > 200 and len({rule.name for rule in rules}) == 8
+    for rule in rules:
+        constants = {name: 0.9 * start or 0.3 for name, start in rule.starts(masked).items()}
+        wanted = by_loops(rule, xs[0].numpy(), ys[0].numpy(), sees.numpy() > 0, constants, 3)
+        *_, last = Program.of(rule, range(3), [constants] * 3).states(masked)
+        found = last["answer"][0].tanh() if rule.squashes else last["answer"][0]
+        assert found.numpy() == pytest.approx(wanted, rel=1e-3, abs=1e-3), rule.parts
+        before, body = rule.code(list(constants))
+        scope = {"np": np, "x": xs[:1].numpy(), "y": ys[:1].numpy(), "d": 3, "sees": sees.numpy()}
+        exec("\n".join([*before, *body * 3]), scope := scope | constants)
+        assert scope["answer"][0] == pytest.approx(wanted, rel=1e-3, abs=1e-3), rule.parts
+        assert built_in(rule.parts) == rule
+        assert all(simpler.prices.keys() < rule.prices.keys() for simpler in rule.drops().values())
+
+
+@pytest.mark.parametrize(
+    ("parts", "name"),
+    [
+        ("xx/xx", "gd"),
+        ("xx/1 product linear momentum", "momentum"),
+        ("ux/1 product linear momentum", "gd++"),
+        ("uu/ux", "gram-schmidt"),
+        ("uu/uu product linear momentum tanh", "logistic-gd"),
+        ("uu/1 distance exp tanh", "kernel-gd"),
+        ("xx/1 product softmax momentum", "softmax-gd"),
+        ("xx/1 distance softmax labels", "smoother"),
+    ],
+)
+def test_the_first_part_that_applies_gives_the_name(parts, name):
+    assert built_in(parts).name == name
+
+
+def test_solvers_take_the_name_of_the_rule_that_has_their_answers():
+    def names(mask, n_steps):
+        masked = MaskedPrompts(PROMPTS.x, PROMPTS.y, MASKS[mask])
+        return [built_in(one).suited_to(masked, n_steps).name for one in ("batch-gd", "newton")]
+
+    assert names("causal", 3) == ["batch-gd", "newton"]
+    assert names("encoder", 3) == names("causal", 1) == ["gd", "gd++"]
 
 
 def test_a_formula_has_only_the_terms_of_its_constants():
-    assert built_in("gd").formula(["rate_y"]) == ["aᵢⱼ = xᵢ·xⱼ", "rᵢ ← rᵢ − rate_y Σⱼ aᵢⱼ rⱼ"]
-    assert built_in("xu/ux").formula(["rate_x", "rate_y", "damping", *REFINEMENTS]) == [
+    assert built_in("xx/1").formula(["rate_y"]) == [
+        "rᵢ = yᵢ − fᵢ",
+        "aᵢⱼ = xᵢ·xⱼ",
+        "mᵢ = rate_y Σⱼ aᵢⱼ rⱼ",
+        "fᵢ ← fᵢ + mᵢ",
+    ]
+    every = ["rate_x", "rate_y", "damping", "r_weight", "growth", "misfit", "crowding", "decay"]
+    assert built_in("xu/ux").formula(every)[1:5] == [
         "aᵢⱼ = xᵢ·uⱼ / (|uⱼ·xⱼ| + r_weight rⱼ² + damping (j/d)^growth + misfit meanⱼ rⱼ²)",
         "aᵢⱼ ← aᵢⱼ / (1 + crowding Σⱼ |aᵢⱼ|)",
         "aᵢⱼ ← aᵢⱼ (i/d)^−decay",
         "uᵢ ← uᵢ − rate_x Σⱼ aᵢⱼ uⱼ",
-        "rᵢ ← rᵢ − rate_y Σⱼ aᵢⱼ rⱼ",
     ]
 
 
-class Momentum(Rule):
-    name, registers = "momentum", (U, Register("m"))
-    rates = {"rate": "r", "momentum": "m"}  # noqa: RUF012
+class Integral(Rule):
+    """It adds to each residual a sum over the earlier layers, which no built-in rule keeps."""
+
+    name, registers = "integral", (Register("v", acts_later=True),)
+    parts, rates = "integral", {"rate": "f"}
 
     def constants(self, masked):
-        rate = safe_rate(masked)
-        return {"rate": Constant(rate, rate / 4), "momentum": Constant(0.2, 0.2)}
+        return {"rate": Constant(masked.safe_rate, masked.safe_rate / 4)}
 
     def update(self, c):
-        m = e.variable("m")
+        v = e.variable("v")
+        step = c["rate"] * e.weighted_sum(a, r + v)
         return [
+            (r, y - f),
             (a, e.visible(e.dot(x, x))),
-            (m, c["momentum"] * m + c["rate"] * e.weighted_sum(a, r)),
-            correction(e.ONE, m),
+            (m, step),
+            (v, v + e.tanh(f)),
+            (f, f + m),
         ]
 
 
-class HeavyBall(icl_lens.Model):
-    """Three steps of GD with momentum. A token holds x, its label, its last step and its answer."""
-
-    def __init__(self, rate=0.05):
-        super().__init__("heavy ball", Linear(n_dims=2), Layout.STACKED, 7)
-        self.points, self.rate = torch.nn.ModuleList(HookPoint() for _ in range(4)), rate
-        self.layer_hooks, self.d_model = [f"points.{i}" for i in range(4)], 5
-        self.setup()
-
-    def answer(self, x, y, queries):
-        labels = torch.nn.functional.pad(y[..., None], (0, 2, 0, 1))
-        tokens = self.points[0](torch.cat([torch.cat([x, queries], 1), labels], -1))
-        for point in self.points[1:]:
-            x, label, step, answer = tokens.split([2, 1, 1, 1], -1)
-            step = 0.6 * step + self.rate * x @ x[:, :-1].mT @ (label - answer)[:, :-1]
-            tokens = point(torch.cat([x, label, step, answer + step], -1))
-        return tokens[:, -1:, -1]
-
-    def untrained(self, seed):
-        return HeavyBall(rate=0)
-
-
 @pytest.fixture
-def with_momentum():
-    """Stands for naming the rule in `GRAMMAR`. Two rivals are enough, and keep the search quick."""
-    before, BUILT_IN[:] = BUILT_IN[:], [Momentum(), built_in("gd"), built_in("ridge")]
+def with_integral():
+    """Stands for naming the rule in `BUILT_IN`. Two rivals keep the search quick."""
+    before, BUILT_IN[:] = BUILT_IN[:], [Integral(), built_in("xx/1"), built_in("ridge")]
     yield
     BUILT_IN[:] = before
 
 
-def test_a_rule_with_a_new_register_needs_no_other_file(with_momentum):
-    """The planted constants are not expected back, since a lens can use m to read ahead."""
-    model, module = HeavyBall(), {}
+def test_a_rule_with_a_new_register_needs_no_other_file(with_integral):
+    def step(p):
+        held = p.memory[..., 0]
+        after = p._replace(y=p.y + held).corrected(p.x @ p.x.mT, 0.05)
+        return p._replace(f=after.f, memory=(held + p.f.tanh())[..., None])
+
+    model, module = (
+        plant("m", Learner([step] * 4, Linear(n_dims=2), 1), 7, Layout.STACKED, False),
+        {},
+    )
     result = icl_lens.extract(model, n_prompts=1000)
-    assert set(result.table.query("verdict == 'accepted'")["program"]) == {"momentum"}
+    assert set(result.table.query("verdict == 'accepted'")["program"]) == {"integral"}
+    stored = constants_by_layer(result.table.query("program == 'integral'"))
+    assert stored["rate"].tolist() == pytest.approx([0.05] * 4, rel=0.03)
+    assert list(step_grid(result.tables).index) == ["verdict", "step", "rate of $f$"]
+    for table in ("program_states", "program_edits"):
+        assert set(result.tables[table].query("program == 'integral'")["part"]) == {"v", "answer"}
+
+    assert "vᵢ ← vᵢ + tanh fᵢ" in result.program
     exec(result.program, module)
-    stored = constants_by_layer(result.table.query("program == 'momentum'"))[["rate", "momentum"]]
-    assert stored.to_numpy() == pytest.approx(np.array([*module["STEPS"].values()]))
-    assert stored["momentum"][1] == 0 != stored["momentum"][2]  # layer 1 has no m to carry
-    assert list(step_grid(result.tables).index) == ["step", "rate of $r$", "rate of $m$"]
-
-    states = result.tables["program_states"].query("program == 'momentum'")
-    assert set(states["part"]) == {"m", "answer"} and states.query("layer < 3")["r2"].min() > 0.99
-    stitched = result.tables["stitching"].query("layer == 2").set_index("program")["stream_r2"]
-    assert stitched["momentum"] > 0.999 > stitched["gd"]
-
-    assert "mᵢ ← momentum mᵢ + rate Σⱼ aᵢⱼ rⱼ\n    rᵢ ← rᵢ − mᵢ" in result.program
     prompts = model.task.sample(20, 7, seeded(0))
     truth = model.predict(prompts.x, prompts.y)[:, -1]
-    assert module["predict"](prompts.x, prompts.y)[:, -1] == pytest.approx(truth, abs=0.02)
+    assert module["predict"](prompts.x, prompts.y)[:, -1] == pytest.approx(truth, abs=0.05)
 
     space = Workspace([model])
     space.add_result(result)
     props = show(space, view="program", layer="2")
-    assert "This step has rate {:.3g}, momentum {:.3g}.".format(*stored.loc[2]) in str(props)
-    ours, read = (np.array(one["z"]) for one in props["graph-2.figure"]["data"])
-    assert ours.shape == (1, 7) and ours == pytest.approx(read, abs=0.02)
+    assert f"This step has rate {stored['rate'][2]:.3g}." in str(props)
+    ours, read = (np.array(one["z"]) for one in props["graph-1.figure"]["data"])
+    assert ours.shape == (1, 6) and ours == pytest.approx(read, abs=0.05)

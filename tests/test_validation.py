@@ -53,7 +53,7 @@ def test_a_quick_run_marks_every_claim_and_counts_them(cli, monkeypatch):
     table, rates = result.table, result.tables["error_rates"]
     assert ran.code == 0, ran.out
     assert list(table)[:6] == ["model", "claim", "seed", "planted", "found", "correct"]
-    assert set(rates["model"]) == {suite.name for suite in scoring.SUITES}
+    assert set(rates["model"]) == {suite.name for suite in scoring.SUITES if suite.n_quick}
     assert table["correct"].mean() > 0.95 and result.tables["coverage"]["correct"].mean() > 0.85
     [gram] = table[table["claim"].str.match("wired-newton: .* xtx")].itertuples()
     assert gram.correct and gram.found == "2"

@@ -121,7 +121,7 @@ def listing(
     every = {name: value for constants in program.table for name, value in constants.items()}
     shared = ", ".join(program.shared), ", ".join(f"{every[n]:.5g}" for n in program.shared)
     formula = _indented(_formula(program), 4) + "\n\n"
-    for words, n_lines in ((formula, 8), (formula, 4), ("", 4), ("", 1)):
+    for words, n_lines in ((formula, 8), (formula, 4), ("", 4), ("", 0)):
         tables, before, loops = _by_rule(program, n_lines)
         source = _MODULE.format(
             title=_plain(f"{program.name}: the program that icl-lens accepted for {model_name}."),
@@ -141,8 +141,8 @@ def listing(
 
 
 def _by_rule(program: Program, n_lines: int) -> tuple[list[str], list[str], list[str]]:
-    """Returns each rule's table of constants in `n_lines` lines, then the lines of code before the
-    loops, and those of the loops."""
+    """Returns each rule's table of constants, with `n_lines` lines between its braces; the lines
+    of code before the loops; and those of the loops."""
     tables, before, loops = [], [], []
     for title, (family, steps) in zip(("STEPS", "LATER_STEPS"), program.spans, strict=False):
         names = [name for name in program.table[steps[0]] if name not in family.shared]
@@ -151,9 +151,11 @@ def _by_rule(program: Program, n_lines: int) -> tuple[list[str], list[str], list
         rows = [
             f"{program.layers[i]}: ({one}{comma})," for i, one in zip(steps, values, strict=True)
         ]
-        abreast = -(-len(rows) // n_lines)
+        abreast = -(-len(rows) // max(1, n_lines))
         packed = [" ".join(rows[i : i + abreast]) for i in range(0, len(rows), abreast)]
-        tables.append(f"{title} = {{  # layer: ({', '.join(names)})\n{_indented(packed, 4)}\n}}")
+        about = f"  # layer: ({', '.join(names)})"
+        long = f"{{{about}\n{_indented(packed, 4)}\n}}"
+        tables.append(f"{title} = " + (long if n_lines else f"{{{packed[0]}}}{about}"))
         first, body = family.code(list(program.table[steps[0]]))
         each = f"(step for at, step in {title}.items() if at <= layer)"
         before += first

@@ -33,7 +33,7 @@ def drawn(name: str, make: Callable[[Draw], Learner], seed: int, turn: int) -> M
     both = [layout for pair in zip(causal, others, strict=True) for layout in pair]
     layouts = causal if name in CAUSAL_ONLY else others if name in ENCODER_ONLY else both
     layout, generator = layouts[turn % len(layouts)], seeded(seed, "planted program")
-    draw = Draw(4 + seed % 2, K, 3 + seed // 2 % 2, layout.is_causal, generator)
+    draw = Draw(4 + seed % 2, K, 3 + seed // 2 % 3, layout.is_causal, generator)
     return plant(f"{name} {seed}", make(draw), K + 1, layout, seed=seed)
 
 

@@ -17,6 +17,8 @@ _OF_THE_GRAMMAR = (
     "uu/uu",
     "xx/1 squared-distance exp",
     "xx/1 squared-distance softmax",
+    "xx/1 squared-distance softmax damped",
+    "xx/1 distance softmax damped",
     "xx/1 product softmax",
     "xx/1 squared-distance softmax labels",
 )

@@ -17,7 +17,7 @@ class MaskedPrompts:
     """1 where the row's point can see the column's example. The examples are the first points."""
     grafts: Int[Tensor, "batch graft"] | None = None
     """If given, prompts 2i and 2i + 1 differ only in their labels, and end with copies of their
-    query. This is the step after which each copy takes on its state in the other prompt."""
+    query. This is the step after which each copy takes the state of the other prompt's query."""
 
     def first(self, n_prompts: int) -> "MaskedPrompts":
         grafts = None if self.grafts is None else self.grafts[:n_prompts]
@@ -87,8 +87,8 @@ class MaskedPrompts:
             return places
         for step in self.grafts.unique().tolist():
             rows, columns = (self.grafts == step).nonzero().T
-            points = columns - self.grafts.shape[1]
-            places[step] = (rows, points), (rows ^ 1, points)
+            query = -1 - self.grafts.shape[1]
+            places[step] = (rows, query + 1 + columns), (rows ^ 1, torch.full_like(rows, query))
         return places
 
     def clip(self, answers: Float[Tensor, "... batch any"]) -> Tensor:

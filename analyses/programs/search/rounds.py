@@ -95,6 +95,8 @@ class Search:
         climbed = self._climb_leaders(set())
         self._mix_rules()
         self._climb_leaders(climbed)
+        self._unmix()
+        self._climb_leaders(climbed)
         leading = [
             one.program
             for one in self.best.values()
@@ -131,6 +133,10 @@ class Search:
     def _offer(self, program: Program) -> bool:
         """Keeps `program` if it is the best of its name. A refinement must earn its place on
         shifted prompts too, and a change of a part must not lose more there than it gains."""
+        if [one.name for one in program.families[:2]] == ["smoother", "softmax-gd"]:
+            # The first step's residuals are the labels, so it is a step of the second name too.
+            first = program.families[0].changes(self.last.masked)["residuals"]
+            program = replace(program, families=[first, *program.families[1:]])
         key, new = _key(program), self._judged(program)
         if old := self.best.get(key):
             if (gain := old.cost - new.cost) <= 0:
@@ -288,6 +294,19 @@ class Search:
                     self._offer(improve(best.program, self.second, 4, NEAR))
                     break
                 best, steps = moved
+
+    def _unmix(self) -> None:
+        """Tries each rule of a leading program of two rules at all layers. The two may only have
+        made up for a part that the search had not found."""
+        leaders = [one.program for one in self.best.values() if self._behind(one) < CONTENDS]
+        jobs = [(p, one) for p in leaders if len(p.spans) > 1 for one, _ in p.spans]
+        steps = range(len(self.layers))
+        for program in self._each(
+            lambda job: self._changed(*job, steps, self.second, 8, PART / 2),
+            jobs,
+            "Trying one rule",
+        ):
+            self._offer(program)
 
     def _reduces(self, candidate: Candidate) -> bool:
         """Returns whether a special case of a program, with fewer parts, costs no more."""

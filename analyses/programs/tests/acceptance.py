@@ -119,7 +119,8 @@ def denied_edits(inside: Inside, stepping: Inside | None) -> dict[Place, Moves]:
     """Returns the edits of a stepping rival that should move nothing, if a program never reads the
     examples' answers."""
     own = {register for register, _ in inside.edits}
-    if ANSWER in own or stepping is None:
+    # A rival's encoder lacks w, and would write its edit there.
+    if ANSWER in own or stepping is None or (own and inside.program.keeps_w):
         return {}
     return {place: moves for place, moves in stepping.edits.items() if place[0] not in own}
 

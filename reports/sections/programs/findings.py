@@ -306,8 +306,8 @@ def charts(tables: Tables) -> Iterator[Chart]:
     )
     yield Chart("program", caption, partial(program_figure, tables), drawn)
     caption = (
-        "How far each program's and each reference's answers are from the model's, with 95% intervals. No "
-        "program can get below the model's own asymmetry."
+        "How far each program's and each reference's answers are from the model's, with 95% "
+        "intervals. No program can get below the model's own asymmetry."
     )
     yield Chart("program-answers", caption, partial(answers_figure, tables), [specs.ANSWERS.name])
     caption = (
