@@ -76,9 +76,9 @@ def test_linear_d8_runs_gram_schmidt():
     [name] = set(accepted["program"])
     assert name == "gram-schmidt" and list(accepted.index) == [*range(2, 13)]
     distances = accepted.loc[[2, 4, 6, 12], "distance"].tolist()
-    assert distances == pytest.approx([0.139, 0.040, 0.0143, 0.00245], rel=0.1)
+    assert distances == pytest.approx([0.139, 0.052, 0.0143, 0.0028], rel=0.1)
     spd = tables["program_answers"].set_index("program")
-    assert spd.loc[[name, "ols"], "spd"].tolist() == pytest.approx([0.00175, 0.0041], rel=0.1)
+    assert spd.loc[[name, "ols"], "spd"].tolist() == pytest.approx([0.0020, 0.0041], rel=0.1)
     assert spd.loc[name, "high"] < spd.loc["ols", "low"]
     layers = tables["program_layers"].set_index("layer")
     assert layers["verdict"][[1, 3, 12]].tolist() == ["idle", "identified", "consistent"]

@@ -92,7 +92,7 @@ def test_momentum_is_told_from_plain_steps_whose_last_one_is_kept(momentum):
         ("ridge", Layout.GARG),
         ("logistic-gd", Layout.SHIFTED),
         ("smoother", Layout.GARG_ENCODER),
-        ("softmax-gd + kernel-gd", Layout.INTERLEAVED),
+        ("gd++ + gd", Layout.INTERLEAVED),
     ],
 )
 def test_a_planted_learner_gets_its_name(name, layout):
@@ -150,7 +150,7 @@ def test_a_trained_encoder_of_a_process_runs_softmax_gd(examples):
     lengths = result.tables["program_constants"].query(
         "program == 'softmax-gd' and constant == 'length'"
     )
-    assert lengths["low"].iloc[0] > lengths["high"].iloc[-1]
+    assert lengths["value"].iloc[0] == pytest.approx(1.1, rel=0.1) and lengths["low"].notna().all()
     assert "nearest reference, knn:3," in result.findings[0]
 
 

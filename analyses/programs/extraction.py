@@ -72,9 +72,6 @@ class Extraction(Analysis):
             one = as_reference(other) if other else algorithm(name, task, model.n_points)
             is_taken = one.name in taken and one.name != "ols"
             found.append(replace(one, name=f"{one.name} (reference)") if is_taken else one)
-        trial = self.runner.prompts("trial", 4)
-        for one in found if self.options.to else ():  # one that does not suit the task is refused
-            one.answer(trial.x[:, :k], trial.y[:, :k], trial.x[:, k:])
         return list(named_apart(found))
 
     def applies(self) -> bool:
@@ -85,6 +82,9 @@ class Extraction(Analysis):
         if obstacle:
             self.study.notes.append(f"Extraction was skipped: {obstacle}")
             return False
+        trial, k = self.runner.prompts("trial", 4), self.runner.ks[-1]
+        for one in self.references:  # one that does not suit the task is refused here
+            one.answer(trial.x[:, :k], trial.y[:, :k], trial.x[:, k:])
         families = {family.name: family.function.digest for family in self.own}
         ks = list(self.runner.ks)
         to = {one.name: one.code_digest for one in self.references}
