@@ -7,6 +7,15 @@ from forward import one_pass
 from timing import COMMAND, Rows, process, timed
 
 PASS = "a pass"
+EXAMPLES = Path(__file__).parents[1] / "examples"
+LONG_ENCODER = """
+import sys
+sys.path.insert(0, {folder!r})
+import encoders
+
+def long():
+    return encoders.wrapped("process", k=200)
+"""
 
 
 def start_up(folder: Path) -> Rows:
@@ -25,7 +34,7 @@ def _whole(folder: Path, command: str, target: str) -> Rows:
 def report(folder: Path) -> Rows:
     command, baseline = (COMMAND, "report", "linear-d8", "-o", folder / "linear-d8"), one_pass()
     ran = process(*command, awaited=folder / "linear-d8/report.html")
-    yield timed("`report linear-d8`", ran.seconds, baseline, PASS, "16 passes", ran.memory)
+    yield timed("`report linear-d8`", ran.seconds, baseline, PASS, "20 passes", ran.memory)
     yield timed("Its first page", ran.until_file, baseline, PASS, "5 passes")
     again = process(*command, "--to", "ols,ridge:0.1,gd,averaging,knn:5,zero")
     yield timed("Again, with one of `--to` changed", again.seconds, ran.seconds, "the first time")
@@ -35,7 +44,18 @@ def report(folder: Path) -> Rows:
 
 
 def extract(folder: Path) -> Rows:
-    return _whole(folder, "extract linear-d8", "180 s, 4 GB")
+    return _whole(folder, "extract linear-d8", "8 passes, 4 GB")
+
+
+def long_encoder(folder: Path) -> Rows:
+    """The example's encoder of a process, at its own k and at ten times that."""
+    (file := folder / "nets.py").write_text(LONG_ENCODER.format(folder=str(EXAMPLES / "encoders")))
+    short, long = (
+        process(COMMAND, "extract", f"{file}:long", "--k", k, "-o", folder / str(k))
+        for k in (20, 200)
+    )
+    work = "`extract` of an encoder at k = 200"
+    yield timed(work, long.seconds, short.seconds, "at k = 20", "100 times, 4 GB", long.memory)
 
 
 def probe(folder: Path) -> Rows:

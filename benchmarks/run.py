@@ -1,21 +1,19 @@
 """Runs the benchmarks that are named on the command line, or all. Keep the machine idle.
 
-Only a run of them all is written to docs/benchmarks.md. Results stay in out/bench.
+Their rows replace those in docs/benchmarks.md, if they are all of them or if the page is about this
+kind of machine. Results stay in out/bench.
 """
 
 import os
 import platform
 import re
 import shutil
-import statistics
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 
 import torch
-from forward import one_pass, pass_times
 from timing import Row
 
 from icl_lens.storage.files import write_files
@@ -23,7 +21,9 @@ from icl_lens.storage.files import write_files
 ROOT = Path(__file__).parents[1]
 PAGE, OUT = ROOT / "docs/benchmarks.md", ROOT / "out/bench"
 TABLES = {
-    "commands": {"commands": ["start_up", "report", "extract", "probe", "tree_report"]},
+    "commands": {
+        "commands": ["start_up", "report", "extract", "long_encoder", "probe", "tree_report"]
+    },
     "explorer": {"browsing": ["explorer"]},
     "probes": {"probing": ["linear_probes", "mlp_probes", "single_positions"]},
     "forward": {"forward": ["residuals", "ilwd", "rates"]},
@@ -53,21 +53,22 @@ def measure(name: str) -> list[Row]:
     return rows
 
 
-def this_run(minutes: float) -> str:
+def this_machine() -> str:
     info, name = Path("/proc/cpuinfo"), platform.processor()
     if info.exists() and (found := re.search(r"model name\s*: (.*)", info.read_text())):
         name = found[1]
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     kernels, version = torch.backends.cpu.get_cpu_capability(), torch.__version__.split("+")[0]
-    return (
-        f"All figures come from one run of {minutes:.0f} minutes, on {cores} "
-        f"core{'' if cores == 1 else 's'}: {name}, {kernels}, torch {version}. "
-        f"A pass took {one_pass():.1f} s, and {statistics.median(pass_times()):.1f} s at its end."
-    )
+    plural = "" if cores == 1 else "s"
+    return f"All figures are from {cores} core{plural}: {name}, {kernels}, torch {version}."
 
 
-def as_table(rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (HEADER, ["---"] * len(HEADER), *rows))
+def as_table(lines: Sequence[str]) -> str:
+    return "\n".join([as_line(HEADER), as_line(["---"] * len(HEADER)), *lines])
+
+
+def as_line(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def write(parts: Mapping[str, str]) -> None:
@@ -82,9 +83,15 @@ def write(parts: Mapping[str, str]) -> None:
 if __name__ == "__main__":
     if unknown := set(asked := sys.argv[1:]) - set(HOMES):
         sys.exit(f"Unknown: {', '.join(unknown)}. Choices: {', '.join(HOMES)}.")
-    start, rows = time.perf_counter(), {table: [] for table in TABLES}
+    old, machine = PAGE.read_text(), this_machine()
+    lines = {name: re.findall(rf"(?m)^\| `{name}` \|.*", old) for name in HOMES}
     for name in asked or HOMES:
-        rows[HOMES[name][0]] += [(f"`{name}`", *row) for row in measure(name)]
-    if not asked:
-        tables = {table: as_table(some) for table, some in rows.items()}
-        write({"run": this_run((time.perf_counter() - start) / 60), **tables})
+        lines[name] = [as_line([f"`{name}`", *row]) for row in measure(name)]
+    if not asked or machine in old:
+        tables = {
+            table: as_table(
+                [line for name in HOMES if HOMES[name][0] == table for line in lines[name]]
+            )
+            for table in TABLES
+        }
+        write({"run": machine, **tables})

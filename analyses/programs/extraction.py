@@ -61,13 +61,12 @@ class Extraction(Analysis):
 
     def _references(self, taken: Sequence[str]) -> list[Algorithm]:
         """Returns OLS and the others to set the program beside. One that is called like a program
-        is marked as a reference."""
+        is marked as a reference. In a report, `to` is for `compare` alone."""
         model, task, k = self.runner.model, self.runner.model.task, self.runner.ks[-1]
         usual = [task.best_reference] * (not task.is_costly) + ["knn:3"] * (not task.is_linear)
+        given = self.options.to if self.study.command == "extract" else None
         limit, found = self.options.max_memory or DEFAULT_LIMIT_GB, []
-        for name in dict.fromkeys(
-            ["ols", *(usual if self.options.to is None else self.options.to)]
-        ):
+        for name in dict.fromkeys(["ols", *(usual if given is None else given)]):
             other = other_model(name, model, k, limit)
             one = as_reference(other) if other else algorithm(name, task, model.n_points)
             is_taken = one.name in taken and one.name != "ols"

@@ -20,7 +20,9 @@ def run(lab: Lab) -> Tables:
     found = lab.study(Extraction, DEEP)
     tests = specs.ACCEPTANCE.of(found).query("test == 'answers'").set_index("program")
     verdicts = specs.PROGRAMS.of(found).groupby("program")["verdict"].first()
-    ours, plain = tests.loc["gd++"], tests.loc["gd"]
+    # GD++ has no rows if it does no better than its special case.
+    ours, plain = tests.loc["gd++" if "gd++" in verdicts else "gd"], tests.loc["gd"]
+    passes = verdicts.get("gd++", "rejected") != "rejected"
     rows = [
         _one_step(lab),
         OSWALD.claim(
@@ -28,9 +30,9 @@ def run(lab: Lab) -> Tables:
             "the share of a deep model's answers that GD++ leaves unexplained",
             "a deep model matches GD++",
             dict(ours),
-            "GD++ passes all four tests of extraction",
-            holds=verdicts["gd++"] != "rejected",
-            fails=verdicts["gd++"] == "rejected",
+            "GD++ passes all five tests of extraction",
+            holds=passes,
+            fails=not passes,
         ),
         OSWALD.claim(
             DEEP,

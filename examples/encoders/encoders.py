@@ -1,7 +1,7 @@
 """Three small encoders in plain torch, for linear functions, their signs, and a Gaussian process.
 
 icl-lens extract examples/encoders/encoders.py:process
-python examples/encoders/encoders.py process    # trains it again, in a few minutes on one core
+python examples/encoders/encoders.py process    # trains it again, in about 3 minutes on one core
 """
 
 import sys
@@ -90,13 +90,13 @@ def weights_of(name: str) -> Path:
     return Path(__file__).with_name(f"{name}.safetensors")
 
 
-def wrapped(name: str, net: nn.Module | None = None) -> icl_lens.Model:
-    task, n_dims, k = TASKS[name]
-    if net is None:
-        net = Encoder(n_dims)
-        net.load_state_dict(load_file(weights_of(name)))
+def wrapped(name: str, k: int | None = None) -> icl_lens.Model:
+    """Returns the trained net, for prompts of up to k examples. By default, k is as in training."""
+    task, n_dims, trained_k = TASKS[name]
+    net = Encoder(n_dims)
+    net.load_state_dict(load_file(weights_of(name)))
     layers = ["embed", *(f"blocks.{i}" for i in range(N_LAYERS))]
-    sizes = {"n_dims": n_dims, "n_points": k + 1}
+    sizes = {"n_dims": n_dims, "n_points": (k or trained_k) + 1}
     return icl_lens.wrap(net, layers, **sizes, causal=False, layout="stacked", task=task, name=name)
 
 
