@@ -12,6 +12,7 @@ from icl_lens.analyses.programs.procedure import SearchAndTests
 from icl_lens.analyses.programs.rules.builtin import BUILT_IN
 from icl_lens.analyses.programs.rules.own import UserFamily
 from icl_lens.analyses.programs.search.runner import ModelRunner
+from icl_lens.analyses.programs.sizes import Sizes
 from icl_lens.analyses.programs.tests.inside import unwritable_layer
 from icl_lens.errors import InputError, in_range
 from icl_lens.memory import GB, require
@@ -49,6 +50,7 @@ class Extraction(Analysis):
             self.runner = replace(self.runner, ks=ks[-1:])
         wanted = DEFAULT_PROMPTS if options.n_prompts is None else options.n_prompts
         [self.n_prompts] = in_range("n_prompts", [wanted], 1, 10**9)
+        self.sizes = Sizes(self.runner, self.n_prompts)
         names = [*RESERVED, *(family.name for family in BUILT_IN)]
         self.own = [_own(family, names) for family in options.families or ()]
         names += [family.name for family in self.own]
@@ -119,17 +121,17 @@ class Extraction(Analysis):
     def _lack_of_memory(self) -> str | None:
         try:
             advice = "Ask for fewer or smaller values of k or fewer prompts, or raise --max-memory."
-            needed = LIBRARIES + SearchAndTests(self.runner, self.n_prompts).bytes_needed()
+            needed = LIBRARIES + self.sizes.bytes_needed()
             require(needed, "it", advice, (self.options.max_memory or DEFAULT_LIMIT_GB) * GB)
         except InputError as error:
             return str(error)
         return None
 
     def n_points_run(self) -> float:
-        return SearchAndTests(self.runner, self.n_prompts).n_passes() * self.runner.n_points
+        return self.sizes.n_passes() * self.runner.n_points
 
     def other_seconds(self) -> float:
-        return SearchAndTests(self.runner, self.n_prompts).seconds_to_search()
+        return self.sizes.seconds_to_search()
 
     def run(self, journal: Journal) -> Iterator[Piece]:
         piece = journal.about(self.settings).once("programs", self._extract)
@@ -152,7 +154,7 @@ class Extraction(Analysis):
             return []
 
         score_twins(source, self.runner.prompts("twins", N_FOR_SPREAD), [source.n_layers], keep)
-        work = SearchAndTests(self.runner, self.n_prompts, self.own, floors, self.references)
+        work = SearchAndTests(self.sizes, self.own, floors, self.references)
         return Piece(dict(work.run()))
 
     decide = staticmethod(conclusions)

@@ -1,7 +1,7 @@
 """Puts programs, and the outcomes of their tests, into the rows of tables."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 from icl_lens.analyses.programs.rules.family import Program
 from icl_lens.analyses.programs.search.scores import Score
@@ -10,11 +10,11 @@ from icl_lens.analyses.programs.tests.acceptance import Entry
 from icl_lens.storage.journal import Row
 
 
-def of_entries(entries: Sequence[Entry], verdicts: Mapping[str, str]) -> dict[str, list[Row]]:
-    """Returns rows by table. `entries` have a name each, and the nearest comes first."""
+def of_entries(verdicts: Mapping[Entry, str]) -> dict[str, list[Row]]:
+    """Returns rows by table. The programs have a name each, and the nearest comes first."""
     rows = defaultdict[str, list[Row]](list)
-    for one in entries:
-        rows["programs"] += _by_layer(one.score, entries[0].score, verdicts[one.name])
+    for one, verdict in verdicts.items():
+        rows["programs"] += _by_layer(one.score, next(iter(verdicts)).score, verdict)
         about = {"program": one.name, "n_constants": one.score.program.n_constants}
         for outcome in one.outcomes:
             row = {"test": outcome.test, "threshold": outcome.threshold, "passed": outcome.passed}

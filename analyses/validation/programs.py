@@ -9,6 +9,7 @@ import pandas as pd
 
 from icl_lens.analyses.programs.procedure import SearchAndTests
 from icl_lens.analyses.programs.search.runner import ModelRunner
+from icl_lens.analyses.programs.sizes import Sizes
 from icl_lens.analyses.validation.suite import Bench, Rate, Suite, mark
 from icl_lens.models.adapters.wrapped import Wrapped
 from icl_lens.models.interface import Model
@@ -52,7 +53,9 @@ def searched(model: Model, bench: Bench, n_prompts: int = SIZES[1]) -> Found:
     so that only the five tests stand between that model and a program."""
     ks, model = range(1, model.n_points), model.to(bench.device)
     runner = ModelRunner(model, ks if model.layout.is_causal else ks[-1:], bench.seed)
-    rows = SearchAndTests(runner, n_prompts, twins=[model.untrained(bench.seed + 1)]).run(False)
+    rows = SearchAndTests(Sizes(runner, n_prompts), twins=[model.untrained(bench.seed + 1)]).run(
+        False
+    )
     return {name: pd.DataFrame(some) for name, some in rows.items()}
 
 

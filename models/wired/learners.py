@@ -66,6 +66,9 @@ def rbf_process(x: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def kernel(x: Tensor, length: float, power: int) -> Float[Tensor, "batch point point"]:
+    """Returns exp of minus a power of the distances or, if `power` is 0, of the products."""
+    if not power:
+        return torch.exp(x @ x.mT / (2 + length) ** 2)
     apart = (x[:, :, None] - x[:, None]).square().sum(-1).sqrt() / length
     return torch.exp(-(apart**power) / power)
 
@@ -138,12 +141,15 @@ def logistic_gd(draw: Draw) -> Learner:
 
 
 def _kernel_step(draw: Draw, power: int = 2) -> Step:
-    length, rate = draw.uniform(0.7, 1.4), draw.uniform(0.15, 0.3) * (1 + draw.is_causal)
+    length, rate = (
+        draw.uniform(0.7, 1.4),
+        draw.uniform(0.15, 0.3) * (1 + draw.is_causal) / (1 if power else 4),
+    )
     return lambda p: p.corrected(kernel(p.x, length, power), rate)
 
 
 def kernel_gd(draw: Draw) -> Learner:
-    return Learner(draw.each(partial(_kernel_step, draw, draw.choice(1, 2))), draw.process)
+    return Learner(draw.each(partial(_kernel_step, draw, draw.choice(0, 1, 2))), draw.process)
 
 
 def _shares(p: Points, length: float, power: int, damping: float) -> Tensor:
@@ -157,7 +163,7 @@ def _softmax_step(draw: Draw, power: int = 2, damping: float = 0) -> Step:
 
 
 def softmax_gd(draw: Draw) -> Learner:
-    kind = draw.choice(1, 2), draw.choice(0, draw.uniform(0.1, 0.5))
+    kind = draw.choice(0, 1, 2), draw.choice(0, draw.uniform(0.1, 0.5))
     return Learner(draw.each(partial(_softmax_step, draw, *kind)), draw.process)
 
 

@@ -19,6 +19,8 @@ from icl_lens.stats.significance import Z_95
 from icl_lens.threads import stop_if_asked
 
 NUDGE, LONGEST_MOVE = 2e-3, 1.0
+NEAR = 1e-3
+"""The `caution` of a fit that starts near its optimum."""
 SMOOTHING, VAGUENESS = 2.0, 0.1
 """The weights of two weak priors, in answers: that a constant is like its neighbours in depth,
 and, for intervals only, that it is within a few powers of e of where it is."""

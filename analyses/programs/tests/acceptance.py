@@ -118,7 +118,7 @@ def last_three_tests(inside: Inside, stepping: Inside | None) -> Iterator[Outcom
 def denied_edits(inside: Inside, stepping: Inside | None) -> dict[Place, Moves]:
     """Returns the edits of a stepping rival that should move nothing, if a program never reads the
     examples' answers."""
-    own = {register for register, _ in inside.edits}
+    own = inside.edited
     # A rival's encoder lacks w, and would write its edit there.
     if ANSWER in own or stepping is None or (own and inside.program.keeps_w):
         return {}
@@ -152,13 +152,22 @@ def stays_still(rivals: Moves) -> Outcome:
     return Outcome("no_move", rivals.size, NO_MOVE, size(rivals.size) < NO_MOVE)
 
 
-def verdicts(entries: Sequence[Entry]) -> dict[str, str]:
-    """Of the programs that pass every test, the one with the fewest constants is accepted, or the
-    nearest if several have as few. The rest of them tie."""
-    sound = [one for one in entries if one.inside and not one.n_failed]
-    sound.sort(key=lambda one: (one.score.program.n_constants, size(one.score.loss)))
-    result = {one.name: "rejected" for one in entries}
-    return result | {one.name: "ties" if i else "accepted" for i, one in enumerate(sound)}
+def decide(entries: Sequence[Entry]) -> tuple[dict[Entry, str], Entry]:
+    """Adds the test of rivals to `entries`, which have the nearest first. Returns the verdict on
+    the best variant of each name, and the program that is accepted or else the nearest.
+
+    Of those that pass every test, the one with the fewest constants is accepted, or the nearest if
+    several have as few. The rest of them tie.
+    """
+    rivals = [one for one in entries if not one.is_ruled_out]
+    for one in entries:
+        one.outcomes.append(no_rival_is_better(one, rivals))
+    by_name = {one.name: one for one in sorted(entries, key=lambda one: one.standing)[::-1]}
+    verdicts = {one: "rejected" for one in entries if one is by_name[one.name]}
+    sound = [one for one in verdicts if one.inside and not one.n_failed]
+    sound.sort(key=lambda one: one.score.program.n_constants)
+    verdicts |= {one: "ties" if i else "accepted" for i, one in enumerate(sound)}
+    return verdicts, sound[0] if sound else by_name[rivals[0].name]
 
 
 def size(estimate: Estimate) -> float:

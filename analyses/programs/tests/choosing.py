@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from icl_lens.analyses.programs.rules.family import Program
+from icl_lens.analyses.programs.search.board import HOPELESS, round_size
 from icl_lens.analyses.programs.search.fitting import improve
 from icl_lens.analyses.programs.search.lenses import LensReadings
 from icl_lens.analyses.programs.search.objective import Objective
-from icl_lens.analyses.programs.search.rounds import HOPELESS, first_size
 from icl_lens.analyses.programs.search.scores import score
 from icl_lens.analyses.programs.tests import acceptance
 from icl_lens.analyses.programs.tests.acceptance import Entry, size
@@ -27,7 +27,7 @@ def yardstick(entries: Sequence[Entry], fit: LensReadings) -> list[Entry]:
     if _reads_examples(live[0]) or len(layers := live[0].score.program.layers) < 2:
         return []
     family = next(filter(_reads_examples, entries)).score.program.families[0]
-    plain = fit.plain(slice(first_size(len(fit.runner.ks))))
+    plain = fit.plain(slice(round_size(len(fit.runner.ks))))
     start = Program.of(family, layers, [family.starts(plain.masked)] * len(layers))
     return [Entry(score(improve(start, Objective(plain, layers), 7), plain, plain))]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from icl_lens.analyses.programs.rules.family import Program
+from icl_lens.analyses.programs.rules.family import Program, Register
 from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.analyses.programs.tests.edits import Editor, Moves, Place, edit_rows
 from icl_lens.analyses.programs.tests.encoders import Encoders
@@ -28,6 +28,10 @@ class Inside:
     stitched: Stitched
     edits: dict[Place, Moves]
     """The edits at which it predicts a move."""
+
+    @property
+    def edited(self) -> set[Register]:
+        return {register for register, _ in self.edits}
 
     def state_rows(self) -> Iterator[Row]:
         for one in self.states:

@@ -34,6 +34,7 @@ class LayerJudge:
     stepping: Inside | None
     """The nearest program that predicts moves of the examples' edits."""
     masked: MaskedPrompts
+    """Some prompts, on which a step is compared with its special cases."""
 
     def rows(self) -> Iterator[Row]:
         """Yields a row of `program_layers` for each layer from 1."""
@@ -41,31 +42,20 @@ class LayerJudge:
         assert inside is not None
         for layer, is_needed in enumerate(inside.stitched.needed, start=1):
             recovered = size(entry(inside.stitched.recovered, layer - 1)) if is_needed else None
-            row: Row = {"layer": layer, "recovered": recovered}
-            if layer not in program.layers:
-                verdict = "unexplained" if is_needed else "idle"
-                yield row | {
-                    "rule": NONE,
-                    "verdict": verdict,
-                    "failed": "stitching" * is_needed or None,
-                }
-                continue
-            step = program.layers.index(layer)
             failed = ["stitching"] if recovered is not None and recovered < limits.RECOVERED else []
-            failed += self._failures(inside, step)
-            standings = self._rivals(step)
-            failed += ["rivals"] if 1 in standings.values() else []
-            ties = [name for name, standing in standings.items() if standing >= 0]
-            verdict = "idle" if program.is_idle(step) else "consistent" if ties else "identified"
-            moves = self._edits(inside, layer) if inside.edits else None
-            yield row | {
-                "rule": NONE if program.is_idle(step) else program.families[step].name,
-                "verdict": "unexplained" if failed else verdict,
-                "ties": None if program.is_idle(step) else ", ".join(ties) or None,
-                "failed": ", ".join(failed) or None,
-                "distance": size(entry(self.chosen.score.lenses, step)),
-                "edit_correlation": moves and size(moves.correlation),
-            }
+            row: Row = {"layer": layer, "recovered": recovered, "rule": NONE, "verdict": "idle"}
+            if layer in program.layers:
+                step = program.layers.index(layer)
+                standings = self._rivals(step)
+                failed += [*self._failures(inside, step), *["rivals"] * (1 in standings.values())]
+                row["distance"] = size(entry(self.chosen.score.lenses, step))
+                if inside.edits and (moves := self._edits(inside, layer)):
+                    row["edit_correlation"] = size(moves.correlation)
+                if not program.is_idle(step):
+                    ties = ", ".join(name for name, standing in standings.items() if standing >= 0)
+                    row |= {"rule": program.families[step].name, "ties": ties or None}
+                    row["verdict"] = "consistent" if ties else "identified"
+            yield row | ({"verdict": "unexplained", "failed": ", ".join(failed)} if failed else {})
 
     def _failures(self, inside: Inside, step: int) -> Iterator[str]:
         """Yields the tests that fail at one layer. The last layer's lens is the answer itself."""
@@ -115,21 +105,15 @@ class LayerJudge:
         before = list(program.states(masked))[step]
 
         def taken(rule: Family) -> Tensor:
-            own = {name: constants[name] for name in rule.constants(masked)}
-            return (
-                (rule.step(masked, before, own)["answer"] - before["answer"])
-                .flatten()
-                .nan_to_num(0, 0, 0)
+            after = rule.step(
+                masked, before, {name: constants[name] for name in rule.starts(masked)}
             )
+            return (after["answer"] - before["answer"]).flatten().nan_to_num(0, 0, 0)
 
-        for other in family.drops().values():
-            is_alike = other.name != family.name and other.registers == family.registers
-            if (
-                is_alike
-                and step
-                and torch.cosine_similarity(taken(family), taken(other), dim=0) ** 2 > 1 - SLIGHT
-            ):
-                yield other.name
+        for other in family.drops().values() if step else ():
+            if other.name != family.name and other.registers == family.registers:
+                alike = torch.cosine_similarity(taken(family), taken(other), dim=0)
+                yield from [other.name] if alike**2 > 1 - SLIGHT else []
 
     def _gaps(self, rival: Entry, step: int) -> Iterator[Estimate]:
         """Yields by how much a rival does worse: on the lens, and on edits if it was examined."""

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from icl_lens.analyses.programs.rules.family import Program
-from icl_lens.analyses.programs.search.fitting import improve
+from icl_lens.analyses.programs.search.board import SECOND_ANSWERS
+from icl_lens.analyses.programs.search.fitting import NEAR, improve
 from icl_lens.analyses.programs.search.lenses import AnswerLenses, LensReadings
 from icl_lens.analyses.programs.search.objective import Objective, centred, log_loss
-from icl_lens.analyses.programs.search.rounds import NEAR, SECOND_ANSWERS
 from icl_lens.analyses.programs.search.runner import ModelRunner
 from icl_lens.analyses.programs.search.scores import by_pair, correlation, score, share, spd
 from icl_lens.seeds import seeded
