@@ -94,7 +94,8 @@ MOVES = {
 }
 """The numbers that move further on another processor, by "case: table.column". The first match
 counts. To see them move, run with ATEN_CPU_CAPABILITY=default and MKL_CBWR=COMPATIBLE."""
-FLIPS = r".*\.floor|rival programs\.(rate_x|rate_y|damping|decay|growth|crowding|r_weight|misfit)"
+CONSTANTS = "rate_.|damping|decay|growth|crowding|r_weight|misfit|momentum|length|query_.*|parts"
+FLIPS = rf".*\.floor|rival programs\.({CONSTANTS})|rival program_constants\..*"
 """Choices between equally good fits. `floor_r2` holds the highest floor's value whichever one that
 is, and a rival's distances hold how well its constants fit."""
 NUMBER = r"-?[0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?"

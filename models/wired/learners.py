@@ -66,7 +66,7 @@ def rbf_process(x: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def kernel(x: Tensor, length: float, power: int) -> Float[Tensor, "batch point point"]:
-    """Returns exp of minus a power of the distances or, if `power` is 0, of the products."""
+    """Returns a kernel of the distances or, if `power` is 0, of the products."""
     if not power:
         return torch.exp(x @ x.mT / (2 + length) ** 2)
     apart = (x[:, :, None] - x[:, None]).square().sum(-1).sqrt() / length
@@ -141,10 +141,8 @@ def logistic_gd(draw: Draw) -> Learner:
 
 
 def _kernel_step(draw: Draw, power: int = 2) -> Step:
-    length, rate = (
-        draw.uniform(0.7, 1.4),
-        draw.uniform(0.15, 0.3) * (1 + draw.is_causal) / (1 if power else 4),
-    )
+    length, rate = draw.uniform(0.7, 1.4), draw.uniform(0.15, 0.3) * (1 + draw.is_causal)
+    rate /= 1 if power else 4
     return lambda p: p.corrected(kernel(p.x, length, power), rate)
 
 

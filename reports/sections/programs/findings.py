@@ -176,8 +176,8 @@ def _rivals(tables: Tables, chosen: str) -> str:
         return ""
     others = [f"{ratio:.2f} for {label(name)}" for name, ratio in ratios.iloc[1:].items()]
     return (
-        f"Its nearest rival is {label(ratios.index[0])}, whose distances from the lenses are "
-        f"{ratios.iloc[0]:.2f} times its own, in the geometric mean."
+        f"The nearest rival to take every test is {label(ratios.index[0])}, whose distances from "
+        f"the lenses are {ratios.iloc[0]:.2f} times its own, in the geometric mean."
         + (f" That ratio is {some_of(others)}." if others else "")
     )
 

@@ -41,12 +41,12 @@ TESTS = {
         "stitched in, it recovers {} of what the layers hold", "at least {}", "cannot stand in"
     ),
     "edits": Words(
-        "edits move the model as they move it, with a correlation of {}",
+        "when its state is edited, the model's moves correlate with its own by {}",
         "surely over {}",
         "does not predict the edits",
     ),
     "edit_slope": Words(
-        "the model's moves have a slope of {} on its own",
+        "the model's moves are {} times the size that it predicts",
         "within a factor of {} of 1",
         "mistakes the size of the edits' moves",
     ),
