@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import icl_lens
+from icl_lens.analyses.programs.rules.builtin import built_in
 from icl_lens.models.catalogue import read_card
 
 STORED = Path(__file__).parent / "stored" / "v1"
@@ -104,6 +105,18 @@ def test_a_later_result_folder_opens_whole_and_says_what_it_said(name):
     assert result.summary and result.methods
     assert set(figures) <= set(result.figures)
     assert all(result.plot(figure).axes for figure in result.figures)
+
+
+def test_a_stored_program_gets_the_parts_that_its_name_stood_for():
+    table = icl_lens.load_result(STORED.parent / "program-v1").table.set_index("program")
+    for name, now in {
+        "gd": "gd",
+        "gram-schmidt-ux": "gram-schmidt",
+        "xu/1": "gd++",
+        "cg": "cg",
+    }.items():
+        assert built_in(table["parts"][name]).name == now
+    assert table["parts"]["xx/uu"] == "xx/uu product linear"
 
 
 def test_a_stored_program_gives_the_answers_that_it_and_its_model_gave():

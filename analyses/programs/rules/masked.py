@@ -8,6 +8,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+AT_ONCE = 64
+"""The prompts whose XᵀX is held in double precision at one time."""
+
 
 @dataclass(frozen=True)
 class MaskedPrompts:
@@ -105,10 +108,16 @@ class MaskedPrompts:
     def spectrum(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For the examples that each point sees: XᵀX's eigenvalues and axes, then Xᵀy and the
         point's own x along those axes. Points that see the same examples share the work."""
-        x, (sees, context) = self.x.double(), self.sees.double().unique(dim=0, return_inverse=True)
-        grams = sees @ (x[..., :, None] * x[..., None, :]).flatten(2)
-        values, axes = torch.linalg.eigh(grams.unflatten(2, (-1, x.shape[2])))
-        spanned = values > 1e-10 * values[..., -1:]
-        xty = ((sees @ (x * self.y[..., None]))[..., None, :] @ axes)[..., 0, :] * spanned
-        values, axes, xty = (part.float()[:, context] for part in (values * spanned, axes, xty))
-        return values, axes, xty, (self.x[..., None] * axes).sum(-2)
+        sees, context = self.sees.double().unique(dim=0, return_inverse=True)
+
+        def of_some(x: Tensor, y: Tensor) -> list[Tensor]:
+            grams = sees @ (x[..., :, None] * x[..., None, :]).flatten(2)
+            values, axes = torch.linalg.eigh(grams.unflatten(2, (-1, x.shape[2])))
+            spanned = values > 1e-10 * values[..., -1:]
+            xty = ((sees @ (x * y[..., None]))[..., None, :] @ axes)[..., 0, :] * spanned
+            values, axes, xty = (part.float()[:, context] for part in (values * spanned, axes, xty))
+            return [values, axes, xty, (x.float()[..., None] * axes).sum(-2)]
+
+        pieces = map(of_some, self.x.double().split(AT_ONCE), self.y.split(AT_ONCE))
+        values, axes, xty, own = map(torch.cat, zip(*pieces, strict=True))
+        return values, axes, xty, own

@@ -55,15 +55,15 @@ class Encoders:
         shares = (len(group) if self.is_pooled else 1 for group in self.groups)
         self.n_waves = [min(MOST_WAVES, n * n_prompts // PROMPTS_PER_WAVE) for n in shares]
 
-        traces, layers = [Trace(one, masked) for one in programs], programs[0].layers
+        layers = programs[0].layers
         self.sites: list[Site] = [(None, layer) for layer in range(1, runner.model.n_layers + 1)]
         self.sites += [(i, layer) for i in range(len(programs)) for layer in layers if layer]
         fits = {site: [Ridge() for _ in self.groups] for site in self.sites}
         n_workers = most_workers(runner.model.device)
 
-        def add(site: Site, rows: slice, own: Tokens, streams: Tensor) -> None:
+        def add(site: Site, traces: list[Trace], own: Tokens, streams: Tensor) -> None:
             i, layer = site
-            held = {} if i is None else traces[i].after(layers.index(layer), rows)
+            held = {} if i is None else traces[i].after(layers.index(layer))
             stream = streams[layer] - self.means[layer]
             for fit, x, group in zip(
                 fits[site], self._features(own, held), self.groups, strict=True
@@ -75,8 +75,9 @@ class Encoders:
             streams = torch.cat(parts, dim=2)
             if rows.start == 0:
                 self.means = _position_means(streams, self.groups)
-            own = self.own(runner.masked(prompts[rows]))
-            side_by_side((partial(add, site, rows, own, streams) for site in fits), n_workers)
+            masked = runner.masked(prompts[rows])
+            own, traces = self.own(masked), [Trace(program, masked) for program in programs]
+            side_by_side((partial(add, site, traces, own, streams) for site in fits), n_workers)
 
         def solve(site: Site) -> list[Affine]:
             return [fit.solve() for fit in fits.pop(site)]

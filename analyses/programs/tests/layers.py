@@ -60,7 +60,10 @@ class LayerJudge:
     def _failures(self, inside: Inside, step: int) -> Iterator[str]:
         """Yields the tests that fail at one layer. The last layer's lens is the answer itself."""
         score, layer = self.chosen.score, inside.program.layers[step]
-        if size(entry(score.lenses, step)) > limits.LENS:
+        distance, before = (entry(score.lenses, at) for at in (step, max(0, step - 1)))
+        # Where the program stands still and the lens moves away from it, the model took a step.
+        is_left = inside.program.is_idle(step) and least(_further(distance, before), 1) > APART
+        if size(distance) > limits.LENS or is_left:
             yield "lenses"
         if layer == inside.program.layers[-1] and size(score.answers) > limits.ANSWERS:
             yield "answers"
@@ -118,10 +121,14 @@ class LayerJudge:
     def _gaps(self, rival: Entry, step: int) -> Iterator[Estimate]:
         """Yields by how much a rival does worse: on the lens, and on edits if it was examined."""
         theirs, ours = (entry(one.score.lenses, step) for one in (rival, self.chosen))
-        yield theirs.apply(lambda a, b: ((a + SLIGHT) / (b + SLIGHT)).log(), ours)
+        yield _further(theirs, ours)
         layer, misses = self.chosen.score.program.layers[step], []
         for inside in filter(None, (rival.inside, self.chosen.inside)):
             if (moves := self._edits(inside, layer)) and self._matters(inside, layer):
                 misses.append(moves.miss(is_still=not inside.edits))
         if len(misses) == 2:
             yield misses[0] - misses[1]
+
+
+def _further(distance: Estimate, than: Estimate) -> Estimate:
+    return distance.apply(lambda a, b: ((a + SLIGHT) / (b + SLIGHT)).log(), than)

@@ -28,9 +28,9 @@ class Trace:
         for register in (one for one in program.registers if one != LAST_STEP):
             read = program.families[0].read
             values = torch.stack([read(masked, one, register) for one in self.states])
-            values = values.nan_to_num(0, 0, 0)
+            values.nan_to_num_(0, 0, 0)
             far = FAR * values.norm(dim=-1).median(1).values.amax(1)[:, None, None, None]
-            self.values[register] = values.clamp(-far, far)
+            self.values[register] = values.clamp_(-far, far)
         f, squashes = (
             torch.stack([one["answer"] for one in self.states]),
             program.families[0].squashes,
@@ -39,8 +39,8 @@ class Trace:
         self.values |= {LAST_STEP: f.diff(dim=0, prepend=0 * f[:1]), ANSWER: f}
         self.values |= {SQUASHED: f.tanh()} if squashes else {}
 
-    def after(self, step: int, rows: slice = slice(None)) -> Held:
-        return {register: values[step, rows] for register, values in self.values.items()}
+    def after(self, step: int) -> Held:
+        return {register: values[step] for register, values in self.values.items()}
 
 
 def at_tokens(
