@@ -18,7 +18,7 @@ COLOURS = {
     **{"gram-schmidt": WINE, "gram-schmidt-ux": VERMILION, "batch-gd": PINK},
     **{"momentum": SKY, "logistic-gd": BLUE, "kernel-gd": ORANGE, "softmax-gd": VERMILION},
     **{"smoother": PINK, "kernel-ridge": INDIGO, "none": GREY},
-    **{"identified": INDIGO, "consistent": SKY, "unexplained": "#F4D9C6", "idle": "#EFEFEF"},
+    **{"identified": GREEN, "consistent": "#BFE5D9", "unexplained": "#F4D9C6", "idle": "#EFEFEF"},
     **{"tree": GREEN, "sign-tree": INDIGO, "xgboost": ORANGE, "sign-xgboost": VERMILION},
     **{"xty": ORANGE, "w_ols": BLUE, "xtx": PINK, "w_ridge": GREEN, "w_bayes": WINE},
     **{"noise_level": GREEN, "same_noise": VERMILION, "random": GREY},

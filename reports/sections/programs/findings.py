@@ -222,9 +222,10 @@ def _edits(tables: Tables) -> Finding:
             for _, r in ends.iterrows()
         ]
         parts.append(f"{' and '.join(values)} for {'the answer' if part == 'answer' else part}")
-    claim = "When its state is edited, later layers carry the change on as the program does."
+    claim = "Pooled over the layers, edits of its state carry through as the program predicts."
     evidence = f"The model's moves correlate with the program's by {'; and by '.join(parts)}."
-    return Finding(claim, evidence, "The test pools the layers by the size of their moves.")
+    limit = "A layer counts by the size of its moves, so the last few are hardly tested."
+    return Finding(claim, evidence, limit)
 
 
 def _stress(tables: Tables) -> Finding:
