@@ -30,12 +30,15 @@ def step_grid(tables: Tables) -> pd.DataFrame:
     if conclusions.A_RULE_APPLIES.subjects(tables, "no"):
         return pd.DataFrame(grid).T
     own = specs.constants_by_layer(specs.PROGRAMS.of_chosen(tables))
-    own = own.loc[list(map(int, steps)), own.any() & ~own.columns.isin(list(specs.REFINEMENTS))]
+    refinements = list(specs.REFINEMENTS) if rates else []  # a user's family has neither
+    own = own.loc[list(map(int, steps)), own.any() & ~own.columns.isin(refinements)]
     grid["step"] = pd.Series(steps.values(), own.index)
     for name in own:
         is_rate = name in rates and name.startswith("rate")
         title = f"rate of ${rates[name]}$" if is_rate else canvas.text(name)
-        grid[title] = own[name].dropna().map(_short)
+        grid[f"its {title}" if title in ("verdict", "step", "heads") else title] = (
+            own[name].dropna().map(_short)
+        )
     refuted = conclusions.HEAD_IS_NEEDED.subjects(tables, "no")
     matched = {
         s: at for s, at in conclusions.HEAD_DOES_STEP.answers(tables).items() if s not in refuted
