@@ -197,8 +197,7 @@ class Parts(Rule):
             scores = e.dot(p, q) / e.square(length)
         else:
             power = POWERS[self.score]
-            scores = -(
-                e.distance(p, q, power) / (e.TWO * e.square(length) if power == 2 else length)
-            )
+            scale = e.TWO * e.square(length) if power == 2 else length
+            scores = -(e.distance(p, q, power) / scale)
         softmax = e.normalised(a, c["damping"]) if self.link == "softmax" else a
         return [(s, scores), (a, e.visible(e.exp(s))), (a, softmax)]

@@ -108,9 +108,7 @@ def _ruled_out(tables: Tables) -> str:
         sentence = f"{label(name)} {faults(list(rows.index[~rows['passed']]))}."
         sentences.append(sentence[0].upper() + sentence[1:])
     if rest := [label(name) for name in rejected if name not in examined]:
-        sentences.append(
-            f"These predict the model too poorly to be tested further: {listing(rest)}."
-        )
+        sentences.append(f"These fit it worse, and were not tested further: {listing(rest)}.")
     return " ".join(sentences)
 
 
