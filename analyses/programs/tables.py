@@ -1,7 +1,7 @@
 """The tables that an extraction writes, and how to read the chosen program from them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
@@ -191,6 +191,13 @@ def references(tables: Tables) -> pd.DataFrame:
     """Returns the reference algorithms' rows of `ANSWERS`, the nearest to the model first."""
     rows, programs = ANSWERS.of(tables), {*PROGRAMS.of(tables)["program"], "asymmetry"}
     return rows[~rows["program"].isin(programs)].sort_values("spd", kind="stable")
+
+
+def states_at_best_role(tables: Tables) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Yields each register of the chosen program, with its rows of `STATES` at the role of token
+    where it is decoded best."""
+    for part, rows in STATES.of_chosen(tables).groupby("part", sort=False):
+        yield part, rows[rows["token"] == rows.groupby("token")["r2"].mean().idxmax()]
 
 
 def _is_for_a_constant(column: str) -> bool:

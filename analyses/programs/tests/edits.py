@@ -103,10 +103,8 @@ class Editor:
         runner, prompts, own = self.runner, self.prompts[rows], self.encoders.own(traces[0].masked)
 
         def edited(key: tuple[int, Place]) -> Moves:
-            (i, (register, layer)), (change, watched) = (
-                key,
-                (part[rows] for part in self.edits[key]),
-            )
+            i, (register, layer) = key
+            change, watched = (part[rows] for part in self.edits[key])
             trace, step = traces[i], traces[i].program.layers.index(layer)
             held, after = _edit(trace, register, step, change)
             before = trace.masked.clip(trace.program.output(trace.states[-1]["answer"]))
@@ -126,9 +124,9 @@ class Editor:
     def of(self, i: int) -> dict[Place, Moves]:
         """Returns the edits of a program at which it predicts a move."""
         found = {}
-        for (owner, place), parts in self.moves.items():
-            whole = Moves(*(torch.cat(part) for part in zip(*parts, strict=True)))
-            if owner == i and whole.predicted.square().sum() > STILL * self.square:
+        for place in (place for owner, place in self.moves if owner == i):
+            whole = Moves(*(torch.cat(part) for part in zip(*self.moves[i, place], strict=True)))
+            if whole.predicted.square().sum() > STILL * self.square:
                 found[place] = whole
         return found
 

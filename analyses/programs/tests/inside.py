@@ -56,10 +56,7 @@ def examine(
     encoders, every = Encoders(runner, programs, n_fit), range(len(runner.tokens))
     prompts = runner.prompts("inside", n_test, n_test)
     stitcher, editor = Stitcher(runner, encoders), Editor(runner, encoders, programs, prompts)
-    for rows in track(
-        chunks(n_test, len(every)),
-        "Stitching and editing",
-    ):
+    for rows in track(chunks(n_test, len(every)), "Stitching and editing"):
         masked, intact = runner.masked(prompts[rows]), runner.run(prompts[rows], every)
         traces = [Trace(program, masked) for program in programs]
         stitcher.add(prompts[rows], traces, *intact)

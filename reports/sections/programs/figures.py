@@ -92,7 +92,7 @@ def program_figure(tables: Tables) -> Plot:
     floor = floors[["lens_noise", "asymmetry"]].max(axis=1).clip(lower=SMALLEST)
     lenses.plot(floors["layer"], floor, ":", color=INK, label="floor of any program")
     lenses.set(title="Does it predict each layer?", ylabel="share of the lens unexplained")
-    _states(state, specs.STATES.of_chosen(tables))
+    _states(state, tables)
     _by_program(stitching, tables, specs.STITCHING.of(tables), "spd")
     stitching.set(title="Can it stand in?", ylabel="SPD, once stitched")
     _edits(edits, tables)
@@ -150,11 +150,8 @@ def _register(part: str) -> str:
     return "its answer" if part == "answer" else f"its {part}"
 
 
-def _states(ax: Axes, states: pd.DataFrame) -> None:
-    """Draws each register at the role of token where it is decoded best."""
-    for part, own in states.groupby("part", sort=False):
-        token = own.groupby("token")["r2"].mean().idxmax()
-        rows = own[own["token"] == token]
+def _states(ax: Axes, tables: Tables) -> None:
+    for part, rows in specs.states_at_best_role(tables):
         canvas.band(ax, rows, "layer", "r2", _ink(part), _register(part))
         ax.plot(rows["layer"], rows["untrained"], "--", color=_ink(part), linewidth=0.8)
     canvas.key(ax, "untrained twins", linestyle="--", linewidth=0.8)

@@ -80,19 +80,11 @@ def lead(tables: Tables) -> dict[str, str]:
         }
     steps = layer_span(map(int, conclusions.STEP_OF_LAYER.answers(tables)))
     ties = [label(name) for name in conclusions.PROGRAM.subjects(tables, "ties")]
+    described = f"It is best described by {label(chosen)}, with a step at {steps}."
     plainly = PLAINLY.get(chosen.removesuffix("-ux"), "")
     shown = outcomes(tables, chosen).drop(["rivals", "state"], errors="ignore")
     said = {
-        COMPUTES: " ".join(
-            filter(
-                None,
-                [
-                    f"It is best described by {label(chosen)}, with a step at {steps}.",
-                    plainly,
-                    by_layer,
-                ],
-            )
-        ),
+        COMPUTES: " ".join(filter(None, [described, plainly, by_layer])),
         HOW_SURE: f"On held-out prompts, {'; '.join(in_words(shown, with_limits=False))}."
         + (f" These tests cannot tell it from {listing(ties)}." if ties else ""),
     }
@@ -187,11 +179,9 @@ def _failures(tables: Tables, subject: str = "It") -> str:
 
 
 def _inside(tables: Tables) -> Finding:
-    states, stitched = (spec.of_chosen(tables) for spec in (specs.STATES, specs.STITCHING))
-    parts = []
-    for part, rows in states.groupby("part", sort=False):
-        token = rows.groupby("token")["r2"].mean().idxmax()
-        own = rows[rows["token"] == token].set_index("layer")
+    stitched, parts = specs.STITCHING.of_chosen(tables), []
+    for part, rows in specs.states_at_best_role(tables):
+        own, token = rows.set_index("layer"), rows["token"].iloc[0]
         ends = (f"{fixed(own['r2'][at])} at layer {at}" for at in own.index[[0, -1]].unique())
         name = "the answer" if part == "answer" else part
         twins = f"untrained twins: {fixed(own['untrained'].mean())} in the mean"
