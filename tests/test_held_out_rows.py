@@ -15,6 +15,7 @@ from icl_lens.api.studies import make_study
 from icl_lens.models.training.trainer import Trainer
 from icl_lens.reports.canvas import Plot
 from icl_lens.stats.estimate import Estimate
+from icl_lens.tasks.functions.linear import Linear
 from icl_lens.tasks.inputs import inputs
 
 VALUES = np.random.default_rng(0).normal(size=(80, 3)) * [1, 10, 3] + [0, 50, 100]
@@ -75,7 +76,7 @@ def test_noise_that_was_memorised_does_not_solve_the_task(train, recipe):
     assert "not shown to do its task" in compared.findings[0]
 
 
-def test_fine_tuning_and_reference_models_keep_their_rows_out(train):
+def test_fine_tuning_and_reference_models_keep_their_rows_out(train, small):
     _, seen = train()
     pd.concat([TABLE[:50], TABLE + 1]).to_csv("more.csv", index=False)
     train("more.csv:y", "tuned", 'start_from = "run"')
@@ -83,6 +84,10 @@ def test_fine_tuning_and_reference_models_keep_their_rows_out(train):
     study = make_study("compare", "run", None, inputs="more.csv:y", to="model:tuned")
     [plan] = (one.plan for one in study.analyses.values() if hasattr(one, "plan"))
     assert not rows(plan.task.rows[:, :2]) & seen
+    other = small(Linear(n_dims=2), n_points=5)
+    for file, message in [("data.csv", "on all but 0"), ("more.csv", "on some rows of")]:
+        with pytest.raises(InputError, match=f"was trained {message}"):
+            icl_lens.extract(other, inputs=f"{file}:y", to="model:run")
 
 
 def test_a_rounded_copy_is_refused_and_a_fresh_sample_is_not(train):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from icl_lens.analyses.analysis import Analysis, Study
 from icl_lens.analyses.behaviour.competence import is_competent
-from icl_lens.analyses.behaviour.references import as_reference, named_apart, other_model
+from icl_lens.analyses.behaviour.references import as_reference, named_apart, other_model, unseen_by
 from icl_lens.analyses.programs import tables as specs
 from icl_lens.analyses.programs.conclusions import conclusions
 from icl_lens.analyses.programs.procedure import SearchAndTests
@@ -69,7 +69,8 @@ class Extraction(Analysis):
         given = self.options.to if self.study.command == "extract" else None
         limit, found = self.options.max_memory or DEFAULT_LIMIT_GB, []
         for name in dict.fromkeys(["ols", *(usual if given is None else given)]):
-            other = other_model(name, model, k, limit)
+            if other := other_model(name, model, k, limit):
+                _refuse_seen_rows(other, model)
             one = as_reference(other) if other else algorithm(name, task, model.n_points)
             is_taken = one.name in taken and one.name != "ols"
             found.append(replace(one, name=f"{one.name} (reference)") if is_taken else one)
@@ -158,6 +159,18 @@ class Extraction(Analysis):
         return Piece(dict(work.run()))
 
     decide = staticmethod(conclusions)
+
+
+def _refuse_seen_rows(other: Model, model: Model) -> None:
+    """A reference model must pass the checks of `compare`, and have seen none of a file's rows.
+    The programs are scored on the same prompts, so those rows cannot be left out for it alone."""
+    for task in (model.task, model.task.scoring):
+        source, unseen = task.source_of_x, unseen_by(other, task, model.n_points).source_of_x
+        if source and unseen and unseen.n_rows != source.n_rows:
+            raise InputError(
+                f"{other.name} was trained on some rows of {source.name}, so it cannot be a "
+                "reference here. Use `compare`, which leaves them out, or a file of other rows."
+            )
 
 
 def _own(family: Named, ours: Sequence[str]) -> UserFamily:
