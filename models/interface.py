@@ -38,6 +38,8 @@ class Model(Hooked, ABC):
     """Whether all layers are equally wide. Narrower ones are padded, and cannot replace others."""
     is_costly = False
     """Whether a pass is so slow that analyses say what they will cost before they start."""
+    has_distribution = False
+    """Whether it answers with a distribution. It then defines `distribution`."""
     fewest_examples = 1
     """The shortest context that it can answer. The default values of k leave out shorter ones."""
     loaded_by: str | None = None

@@ -49,6 +49,17 @@ class Request:
             )
         return value
 
+    def length(self) -> float:
+        if not 0 < (value := number_or_nan(self.argument)) < math.inf:
+            raise InputError(
+                f"'{self.name}' needs a length above 0 after a colon, as in "
+                f"{self.name.partition(':')[0]}:0.5."
+            )
+        return value
+
+    def meaningless(self, needed: str) -> InputError:
+        return InputError(f"The target '{self.name}' has no meaning here: it needs {needed}.")
+
 
 def number_or_nan(text: str) -> float:
     """Returns NaN for text that is no number, so that any check of its range refuses it."""

@@ -47,6 +47,12 @@ class Target:
     """Whether it estimates w. Xᵀy alone explains much of such a target, which sets a floor."""
     is_latent: bool = False
     """Whether it is a hidden value of the task, which cannot be computed from x and y."""
+    settles_answer: bool = True
+    """Whether we know that a model which uses it, given another prompt's value, moves toward that
+    prompt's answer. If not, a swap that expects such a move and fails has tested nothing."""
+    sees_query: bool = False
+    """Whether it depends on the query too. Its context then ends in that point, with a label that
+    it must not read."""
     undefined: Mapping[int, str] = field(default_factory=dict)
     """For each k at which its variance is zero or infinite, the message that refuses that k."""
     erratic: Sequence[int] = ()
@@ -55,15 +61,15 @@ class Target:
 
     def __call__(self, prompts: Prompts, k: int) -> Float[Tensor, "batch *point output"]:
         """Returns its value after k examples, or for the token scope its value at each of them."""
-        context = prompts.prefix(k - 1)  # k points, all labelled: the query is left out
+        context = prompts.prefix(k if self.sees_query else k - 1)
         parts = [self.of_context(context[rows]) for rows in in_chunks(slice(0, len(context)), 4096)]
         values = narrowed(torch.cat(parts).reshape(len(prompts), -1))
         return values.unflatten(1, (k, -1)) if self.scope == "token" else values
 
     def reach(self, prompts: Prompts, k: int) -> Reach:
         """Finds which inputs and labels it depends on, by exchanging them between `prompts`."""
-        if self.is_latent:
-            return Reach(k, k)
+        if self.is_latent or self.sees_query:
+            return Reach(k + self.sees_query, k)
         context = prompts[:N_FOR_REACH].prefix(k - 1)
         values = self.of_context(context)
 

@@ -13,6 +13,7 @@ from icl_lens.config import Config, unset
 from icl_lens.errors import InputError
 from icl_lens.seeds import seeded
 from icl_lens.tasks import inputs as distributions
+from icl_lens.tasks.hyperparameters import Hyperparameter, Listed
 from icl_lens.tasks.inputs import Inputs
 from icl_lens.tasks.prompts import Prompts
 from icl_lens.tasks.references.algorithm import Algorithm
@@ -164,6 +165,12 @@ class Task(Config):
             return bool(self.bayes())
         except InputError:
             return False
+
+    @property
+    def hyperparameters(self) -> dict[str, Hyperparameter]:
+        """By the name of its target, each hidden value whose implied answer we know."""
+        is_known = self.has_mixed_noise and self.has_bayes
+        return {"noise_level": Listed(self, "noise", sorted(self.noise))} if is_known else {}
 
     @property
     def best_reference(self) -> str:

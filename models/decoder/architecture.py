@@ -50,6 +50,8 @@ class Architecture(Shape):
     """Each block's output is clipped to this size, as deep linear attention needs."""
     logits: bool | None = Field(default=None, exclude_if=unset)
     """The read-out is the log-odds z of y = 1, and the answer is the mean label, tanh(z / 2)."""
+    variance: bool | None = Field(default=None, exclude_if=unset)
+    """The model answers with a normal distribution, and is trained on its log-likelihood."""
 
     @model_validator(mode="before")
     @classmethod
@@ -83,4 +85,6 @@ class Architecture(Shape):
             raise ValueError(f"n_heads ({self.n_heads}) must divide d_model ({self.d_model})")
         if self.bottleneck and self.layout not in (Layout.INTERLEAVED, Layout.GARG):
             raise ValueError(f"a bottleneck needs y tokens and a causal mask, not {self.layout}")
+        if self.logits and self.variance:
+            raise ValueError("logits are for labels of ±1 and variance is for others, so choose one")
         return self

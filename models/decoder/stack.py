@@ -5,6 +5,7 @@ from abc import abstractmethod
 
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.nn.functional import pad
 
 from icl_lens.models.decoder.architecture import Shape
@@ -34,6 +35,10 @@ class Stack(Model):
     def read_out(self, resid: Resid) -> Float[Tensor, "batch position"]:
         """Applies what follows the last layer to a stream."""
 
+    def read_distribution(self, resid: Resid) -> Distribution:
+        """Like `read_out`, for a model that `has_distribution`."""
+        raise NotImplementedError
+
     def mask_for(self, length: int) -> Mask:
         """Returns the attention mask. In an encoder, every token sees all but the last."""
         if self.layout.is_causal:
@@ -42,13 +47,20 @@ class Stack(Model):
         mask[:, max(1, length - 1) :] = -math.inf
         return mask
 
-    def compute(self, x: Tensor, y: Tensor, mask: Mask | None = None) -> Tensor:
+    def at_answers(self, x: Tensor, y: Tensor, mask: Mask | None = None) -> Resid:
+        """Returns the last layer, at the tokens that answer in one pass."""
         resid = self.embedded(self.layout.tokens(x, y))
         length = resid.shape[1]
         mask = self.mask_for(length) if mask is None else mask[..., :length, :length]
         for block in self.blocks:
             resid, _ = block(resid, mask)
-        return self.read_out(resid)[:, self.token_map(x.shape[1] - 1).answers]
+        return resid[:, self.token_map(x.shape[1] - 1).answers]
+
+    def compute(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.read_out(self.at_answers(x, y))
+
+    def distribution(self, x: Tensor, y: Tensor) -> Distribution:
+        return self.read_distribution(self.at_answers(x, y))
 
     def answer(self, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
         if self.has_hooks():

@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.distributions import Distribution, Normal
+from torch.nn.functional import softplus
 from transformer_lens.hook_points import HookPoint
 
 from icl_lens.models.decoder.architecture import Architecture
@@ -21,6 +23,7 @@ from icl_lens.tasks.task import Task
 from icl_lens.tasks.tokens import TokenMap
 
 POSITION_STD, SMALL = 0.3, 0.02
+LEAST_SPREAD = 1e-3
 
 
 class Transformer(Stack):
@@ -31,6 +34,7 @@ class Transformer(Stack):
     def __init__(self, arch: Architecture, task: Task, name: str, seed: int = 0) -> None:
         super().__init__(name, task, arch.layout, arch.n_points)
         self.arch, self.d_model = arch, arch.d_model
+        self.has_distribution = bool(arch.variance)
         n_positions = arch.layout.length(arch.n_points)
         with drawing_from(seeded(seed, "weights")):
             self.embed = Embedding(arch.layout.width(task.n_dims), arch.n_levels or 0, arch.d_model)
@@ -43,7 +47,7 @@ class Transformer(Stack):
                 self.register_buffer("W_pos", waves if arch.positions != "none" else 0 * waves)
             self.blocks = nn.ModuleList(Block(arch) for _ in range(arch.n_layers))
             self.ln_final = norm(arch)
-            self.unembed = nn.Linear(arch.d_model, 1)
+            self.unembed = nn.Linear(arch.d_model, 2 if arch.variance else 1)
             if arch.attention == "linear" and not (arch.mlp_ratio or arch.layer_norm):
                 self._start_from_the_tokens()
         mask = attention_mask(self.token_map(arch.n_points), arch.bottleneck)
@@ -60,7 +64,7 @@ class Transformer(Stack):
             elif name.startswith("blocks."):
                 nn.init.normal_(parameter, std=SMALL)
         nn.init.eye_(self.embed.weight)
-        self.unembed.weight.data = -self.embed.weight.data[:, self._label_slot][None]
+        self.unembed.weight.data[0] = -self.embed.weight.data[:, self._label_slot]
 
     @property
     def _label_slot(self) -> int:
@@ -70,6 +74,10 @@ class Transformer(Stack):
     def read_out(self, resid: Resid) -> Float[Tensor, "batch position"]:
         output: Tensor = self.unembed(self.ln_final(resid))
         return (output[..., 0] / 2).tanh() if self.arch.logits else output[..., 0]
+
+    def read_distribution(self, resid: Resid) -> Distribution:
+        mean, spread = self.unembed(self.ln_final(resid)).float().unbind(-1)
+        return Normal(mean, softplus(spread) + LEAST_SPREAD, validate_args=False)
 
     def embedded(self, tokens: Tensor, positions: Tensor | None = None) -> Resid:
         position = self.W_pos[: tokens.shape[1]] if positions is None else self.W_pos[positions]
@@ -86,7 +94,7 @@ class Transformer(Stack):
             return  # y shares its weights with x, or meets levels that do not scale
         self.embed.weight[:, self._label_slot] /= scale
         for parameter in self.unembed.parameters():
-            parameter.mul_(scale)
+            parameter[0] *= scale
 
     def untrained(self, seed: int) -> Self:
         """Returns a twin whose every matrix is random. Training starts from zero output
@@ -130,8 +138,8 @@ class _Heads(Heads):
         model = self.model
         _, cache = model.run_with_cache(x, y)
         query = model.token_map(x.shape[1] - 1).query
-        direction = model.unembed.weight.expand(len(x), -1)
-        constant: Tensor = model.unembed.bias
+        direction = model.unembed.weight[:1].expand(len(x), -1)
+        constant: Tensor = model.unembed.bias[:1]
         if isinstance(model.ln_final, LayerNorm):
             constant = constant + direction @ model.ln_final.bias
             direction = direction * model.ln_final.weight

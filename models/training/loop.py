@@ -234,6 +234,7 @@ def check_fits(recipe: Recipe, device: torch.device | None = None) -> None:
     recipe.training_inputs()
     arch = recipe.model
     activations = recipe.training.batch_size * arch.n_activations(recipe.task.n_dims)
+    activations *= 1 + -(-(recipe.training.n_queries or 0) // arch.n_points)
     needed = 4 * (8 * arch.n_block_parameters + activations)
     if device is not None and device.type == "cuda":
         free_on_gpu(device, needed)

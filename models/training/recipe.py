@@ -14,6 +14,7 @@ from icl_lens.tasks.functions.file_labels import on_inputs
 from icl_lens.tasks.functions.kinds import AnyTask
 from icl_lens.tasks.functions.tree import Tree
 from icl_lens.tasks.inputs import Inputs, inputs, placed
+from icl_lens.tasks.layouts import Layout
 from icl_lens.user_code import Named, without_home
 
 RECIPES = Path(__file__).parents[1] / "recipes"
@@ -47,6 +48,8 @@ class Training(Config):
     """Weigh the loss after k examples by (k + 1) to this power."""
     fewest_examples: int | None = Field(default=None, ge=1, exclude_if=unset)
     """A model that is not causal trains on one k a step, drawn evenly from this (1) upward."""
+    n_queries: int | None = Field(default=None, ge=1, le=1024, exclude_if=unset)
+    """A model that is not causal answers this many queries (1) after each context."""
     held_out: float | None = Field(default=None, ge=0, lt=1, exclude_if=unset)
     """The share of a data file's rows that training never sees (`HELD_OUT`)."""
 
@@ -98,6 +101,14 @@ class Recipe(Config):
     def _depth_is_a_trees(self) -> Self:
         if self.curriculum.start_depth and not isinstance(self.task, Tree):
             raise ValueError(f"start_depth is for trees, and the task is {self.task.kind}")
+        return self
+
+    @model_validator(mode="after")
+    def _training_suits_the_model(self) -> Self:
+        if self.training.n_queries and getattr(self.model, "layout", Layout.SHIFTED).is_causal:
+            raise ValueError("n_queries is for a model that is not causal, which has one query")
+        if self.training.denoised and getattr(self.model, "variance", False):
+            raise ValueError("denoised labels would teach a model with a variance too small a one")
         return self
 
     def on(self, spec: Named | Path) -> "Recipe":

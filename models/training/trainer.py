@@ -9,6 +9,7 @@ from icl_lens.models.decoder.blocks import Mask
 from icl_lens.models.decoder.stack import Stack
 from icl_lens.models.decoder.transformer import attention_mask
 from icl_lens.models.kinds import build
+from icl_lens.models.restarts import Resid
 from icl_lens.models.training.muon import Muon
 from icl_lens.models.training.recipe import Recipe
 from icl_lens.models.training_data import TrainingData
@@ -76,7 +77,7 @@ class Trainer:
         if not self.model.layout.is_causal:
             fewest, generator = settings.fewest_examples or 1, seeded(settings.seed, "k", self.step)
             k = torch.randint(min(fewest, n_points - 1), n_points, (), generator=generator)
-            n_points = int(k) + 1
+            n_points = int(k) + (settings.n_queries or 1)
         is_fixed = not full.labels_any_x or getattr(full, "pool", None)  # cannot lose dimensions
         sizes = {"n_dims": full.n_dims if is_fixed else n_dims}
         if isinstance(full, Tree):
@@ -102,16 +103,29 @@ class Trainer:
         masks[: int(len(masks) * self._done / fraction)] = self.model.mask
         return masks
 
+    def _at_answers(self, prompts: Prompts) -> Resid:
+        x, y, k = prompts.x, prompts.y, -(self.recipe.training.n_queries or 1)
+        if k == -1:
+            return self.model.at_answers(x, y, self._mask())
+        return self.model.restarts.at_queries(x[:, :k], y[:, :k], x[:, k:])[-1]
+
     def advance(self, prompts: Prompts) -> Tensor:
-        """Takes one step, and returns its loss: against clean labels, over all prefixes."""
-        kind = self.model.device.type
+        """Takes one step, and returns its squared error against clean labels, over all answers.
+
+        That is also what it lowers, unless the model has a distribution. It then lowers the negative
+        log-likelihood of the labels with their noise.
+        """
+        model, kind = self.model, self.model.device.type
         with torch.autocast(kind, torch.bfloat16) if self.in_bfloat16 else nullcontext():
-            predictions = self.model.compute(prompts.x, prompts.y, self._mask())
-        squares = (predictions - prompts.clean[:, -predictions.shape[1] :]).square()
-        if power := self.recipe.training.late_weight:
-            weights = torch.arange(1, squares.shape[1] + 1).to(squares) ** power
-            squares = squares * weights / weights.mean()
-        loss = squares.mean() / self.recipe.task.error_scale
+            resid = self._at_answers(prompts)
+            predictions, asked = model.read_out(resid), slice(-resid.shape[1], None)
+        weights = torch.arange(1, resid.shape[1] + 1).to(prompts.y)
+        weights = weights ** (model.layout.is_causal and self.recipe.training.late_weight or 0)
+        squares = (predictions - prompts.clean[:, asked]).square() * weights / weights.mean()
+        loss = error = squares.mean() / self.recipe.task.error_scale
+        if model.has_distribution:
+            surprise = -model.read_distribution(resid).log_prob(prompts.y[:, asked])
+            loss = (surprise * weights).mean() / weights.mean()
         self.model.zero_grad()
         torch.autograd.backward(loss)
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
@@ -120,7 +134,7 @@ class Trainer:
                 group["lr"] = optimiser.defaults["lr"] * self.recipe.training.lr_factor(self.step)
             optimiser.step()
         self.step += 1
-        return loss.detach()
+        return error.detach()
 
     def state(self) -> dict[str, Tensor]:
         """Returns all that the next step depends on, as flat named tensors."""

@@ -28,17 +28,13 @@ def target(
         return make(task, request)
     for kind, owner in TASKS.items():
         if request.maker_in(owner.own_targets):
-            raise _meaningless(request, f"a {kind} task, and this is {task.kind}")
+            raise request.meaningless(f"a {kind} task, and this is {task.kind}")
     raise unknown("target", request.name, target_names())
 
 
 def target_names() -> list[str]:
     own = {name: None for task in TASKS.values() for name in task.own_targets}
     return [*FOR_ANY_TASK, *own, "file.py:function"]
-
-
-def _meaningless(request: Request, needed: str) -> InputError:
-    return InputError(f"The target '{request.name}' has no meaning here: it needs {needed}.")
 
 
 def _users_own(function: UserFunction) -> Target:
@@ -66,14 +62,14 @@ def _upper(symmetric: Tensor) -> Tensor:
 
 def _xtx_inverse(task: Task, request: Request) -> Target:
     if not (penalty := request.penalty("1")):
-        raise _meaningless(request, "a penalty above 0, since XᵀX has no inverse when k < d")
+        raise request.meaningless("a penalty above 0, since XᵀX has no inverse when k < d")
     return Target(request.name, lambda c: _upper(solvers.regularised_inverse(c.x, penalty)))
 
 
 def _weights(task: Task, request: Request, estimator: str = "") -> Target:
     """Returns an algorithm's estimate of w. By default, `w_lda` is that of the algorithm `lda`."""
     if not task.suits_solvers:
-        raise _meaningless(request, f"a linear task, and this is {task.kind}")
+        raise request.meaningless(f"a linear task, and this is {task.kind}")
     estimator = estimator or request.name.removeprefix("w_")
     estimate = algorithm(estimator, task, request.n_points, request.step_size).weights
     if estimate is None:
@@ -113,7 +109,7 @@ def _residuals(task: Task, request: Request) -> Target:
 
 def _online_penalty(request: Request) -> float:
     if (penalty := request.penalty("1")) < online.LEAST_PENALTY:
-        raise _meaningless(request, f"a penalty of {online.LEAST_PENALTY:g} or more")
+        raise request.meaningless(f"a penalty of {online.LEAST_PENALTY:g} or more")
     return penalty
 
 
@@ -141,7 +137,7 @@ def _residual(task: Task, request: Request) -> Target:
 
 def _noise_level(task: Task, request: Request) -> Target:
     if not task.has_mixed_noise:
-        raise _meaningless(request, "a task whose noise differs between prompts")
+        raise request.meaningless("a task whose noise differs between prompts")
     return Target(request.name, lambda context: context.latents["noise"], is_latent=True)
 
 

@@ -6,6 +6,7 @@ from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema
 
 from icl_lens.tasks.functions.custom import Custom
 from icl_lens.tasks.functions.file_labels import FileLabels
+from icl_lens.tasks.functions.gp import GaussianProcess
 from icl_lens.tasks.functions.linear import Linear, LinearClassification, NoisyLinear, SparseLinear
 from icl_lens.tasks.functions.relu_net import ReluNet
 from icl_lens.tasks.functions.tree import Tree
@@ -14,7 +15,7 @@ from icl_lens.tasks.task import Task
 _LINEAR = (Linear, NoisyLinear, SparseLinear, LinearClassification)
 TASKS: dict[str, type[Task]] = {
     task.model_fields["kind"].default: task
-    for task in (*_LINEAR, Tree, ReluNet, Custom, FileLabels)
+    for task in (*_LINEAR, Tree, ReluNet, GaussianProcess, Custom, FileLabels)
 }
 
 

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.distributions import Distribution
 
 from icl_lens.tasks.references.solvers import Labels, Points, Weights, answers_of
 
@@ -21,6 +22,13 @@ class Algorithm:
     code_digest: str = ""
     is_linear: bool = True
     """Whether its answers are those weights times the query."""
+    distribution: Callable[[Points, Labels, Points], Distribution] | None = None
+    """Its distribution of each query's label, noise included, if it has one."""
+
+    @classmethod
+    def bayesian(cls, name: str, posterior: Callable[..., Distribution]) -> Self:
+        """Returns the algorithm that answers with the mean of `posterior`."""
+        return cls(name, lambda *asked: posterior(*asked).mean, distribution=posterior)
 
     @classmethod
     def linear(cls, name: str, weights: Callable[[Points, Labels], Weights]) -> Self:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from icl_lens.errors import InputError, unknown
 from icl_lens.tasks.functions.kinds import TASKS
-from icl_lens.tasks.references import classifiers, learners, solvers
+from icl_lens.tasks.references import classifiers, learners, processes, solvers
 from icl_lens.tasks.references.algorithm import Algorithm
 from icl_lens.tasks.references.iterates import FAMILIES, Family
 from icl_lens.tasks.request import Makers, Request
@@ -78,12 +78,17 @@ def _nearest_neighbours(task: Task, request: Request) -> Algorithm:
     return Algorithm(request.name, answer)
 
 
+def _smoother(task: Task, request: Request) -> Algorithm:
+    return Algorithm(request.name, partial(processes.smoother, length=request.length()))
+
+
 FOR_ANY_TASK: Makers[Algorithm] = {
     "ols": lambda *_: Algorithm.linear("ols", solvers.ols),
     "ridge:λ": _ridge,
     "bayes": lambda task, _: task.bayes(),
     "averaging": lambda *_: Algorithm.linear("averaging", solvers.averaging),
     "knn:n": _nearest_neighbours,
+    "smoother:LENGTH": _smoother,
     "zero": lambda *_: Algorithm.linear("zero", lambda x, y: torch.zeros_like(solvers.xty(x, y))),
     "logistic:λ": partial(_classifier, classifiers.logistic),
     "lda:λ": partial(_classifier, classifiers.lda),
