@@ -62,7 +62,9 @@ def agree(name: str, folder: Path) -> bool:
         keys = [key for key in specs()[path.stem].keys if key in cpu]
         both = cpu.merge(gpu, on=keys, how="outer", suffixes=("", " there"))
         for column in (one for one in CONCLUSIONS if f"{one} there" in both):
-            differs = both[column].astype(str).fillna("") != both[f"{column} there"].astype(str).fillna("")
+            differs = both[column].astype(str).fillna("") != both[f"{column} there"].astype(
+                str
+            ).fillna("")
             n_same, n_other = n_same + (~differs).sum(), n_other + differs.sum()
             if differs.any():
                 print(path.name, both[differs][[*keys, column, f"{column} there"]].head(6).to_csv())

@@ -22,7 +22,7 @@ Seed = Annotated[int, Option(help=Options.model_fields["seed"].description)]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Task = Annotated[
     str | None,
-    Option(help="Draw prompts from this function, FILE.py:NAME, and not the model's task."),
+    Option(help="Draw prompts from FILE.py:NAME or a kind such as gp, and not the model's task."),
 ]
 Inputs = Annotated[str | None, Option(help=Options.model_fields["inputs"].description)]
 Template = Annotated[

@@ -75,12 +75,17 @@ class _Cached(dict[str, Tensor]):
 class Hooked(HookedRootModule):
     def add_layer_hooks(self, names: list[str]) -> None:
         """Makes these the only hook points. `setup` would also rename a foreign net's modules."""
-        self.layer_hooks = names
-        self.hook_dict = {name: HookPoint() for name in names}
-        for name, point in self.hook_dict.items():
+        self.layer_hooks, self.hook_dict = names, {}
+        self.hook_layers = self.add_hook_points(names)
+
+    def add_hook_points(self, names: Iterable[str]) -> nn.ModuleList:
+        """Returns new hook points, which the caller must keep as a submodule."""
+        points = {name: HookPoint() for name in names}
+        for name, point in points.items():
             point.name = name
-        self.hook_layers = nn.ModuleList(self.hook_dict.values())
+        self.hook_dict |= points
         self.mod_dict = dict(self.hook_dict)
+        return nn.ModuleList(points.values())
 
     def has_hooks(self) -> bool:
         """Returns whether any hook is attached: TransformerLens's, or torch's on any module."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from types import SimpleNamespace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from jaxtyping import Float
@@ -17,6 +17,7 @@ from icl_lens.models.inputs import TRIAL_POINTS, Array, last_answer, with_query
 from icl_lens.models.restarts import Restarts
 from icl_lens.seeds import seeded
 from icl_lens.storage.journal import digest
+from icl_lens.tasks.forecast import Forecast
 from icl_lens.tasks.layouts import Layout
 from icl_lens.tasks.task import Task
 from icl_lens.tasks.tokens import TokenMap
@@ -40,6 +41,8 @@ class Model(Hooked, ABC):
     """Whether a pass is so slow that analyses say what they will cost before they start."""
     has_distribution = False
     """Whether it answers with a distribution. It then defines `distribution`."""
+    attention_left_out = 0
+    """How many of its blocks' calls of attention are not among its `heads`."""
     fewest_examples = 1
     """The shortest context that it can answer. The default values of k leave out shorter ones."""
     loaded_by: str | None = None
@@ -67,6 +70,15 @@ class Model(Hooked, ABC):
         ks = range(x.shape[1])[0 if self.layout.is_causal else -1 :]
         answers = [self.answer(x[:, :k], y[:, :k], x[:, k : k + 1]) for k in ks]
         return torch.cat(answers, dim=1)
+
+    def distribution(self, x: Tensor, y: Tensor) -> Any:
+        """Like `compute`, but returns the distribution whose mean that is."""
+        raise InputError(f"{self.name} answers with a number, and not with a distribution.")
+
+    @property
+    def shares_context(self) -> bool:
+        """Whether `answer` runs the context only once for all of its queries."""
+        return type(self).answer is not Model.answer
 
     @abstractmethod
     def untrained(self, seed: int) -> Self:
@@ -115,7 +127,7 @@ class Model(Hooked, ABC):
     @property
     def cfg(self) -> SimpleNamespace:
         """What TransformerLens's cache and helpers ask of any model."""
-        n_heads = self.heads.per_block if self.heads else 0
+        n_heads = len(self.heads.of_block(0)) if self.heads else 0
         sizes = {"n_layers": self.n_layers, "d_model": self.d_model, "n_heads": n_heads}
         return SimpleNamespace(**sizes, n_key_value_heads=None, device=self.device)
 
@@ -151,6 +163,20 @@ class Model(Hooked, ABC):
             if not 0 < k < self.fewest_examples:
                 raise
             return torch.full_like(y[:, k], torch.nan)
+
+    @torch.no_grad()
+    def forecast(self, x: Array, y: Array) -> Forecast:
+        """Returns the `mean` and `variance` that it predicts for each prompt's last label, which it
+        does not see, and that label's `log_density` and `quantile` in the prediction."""
+        x, y = self.checked(x, y)
+        labels = y if self.layout.is_causal else y[:, -1:]
+        passes = inputs.chunks(len(x), self.layout.length(x.shape[1]))
+
+        def scored(rows: slice) -> Forecast:
+            return Forecast.of(self.distribution(x[rows], y[rows]), labels[rows], self.name)
+
+        each = [slice(None)] if self.has_hooks() else passes  # a hook expects the whole batch
+        return Forecast.joined(self.restarts.each(scored, each))
 
     def checked_ks(self, ks: Iterable[int], longest: int) -> list[int]:
         """Returns `ks` in order, once each is a context up to `longest` that it can answer."""

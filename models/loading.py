@@ -2,8 +2,9 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,6 +25,7 @@ from icl_lens.models.wired.solvers import WIRED
 from icl_lens.tasks import inputs as distributions
 from icl_lens.tasks.functions.custom import Custom
 from icl_lens.tasks.functions.file_labels import on_inputs
+from icl_lens.tasks.functions.kinds import described
 from icl_lens.tasks.functions.linear import Linear
 from icl_lens.tasks.inputs import Inputs
 from icl_lens.tasks.layouts import Layout
@@ -32,6 +34,8 @@ from icl_lens.torch_state import default_dtype, torch_defaults
 from icl_lens.user_code import Named, is_user_code, user_function, without_home
 
 Source = Model | str | Path
+TaskLike = Task | Named | Mapping[str, Any]
+"""A task, a function, the name of a built-in kind, or the keys of a recipe's [task]."""
 
 
 def pick_device(name: str | torch.device) -> torch.device:
@@ -74,7 +78,7 @@ def load(
     source: Source,
     *,
     device: str | None = None,
-    task: Task | Named | None = None,
+    task: TaskLike | None = None,
     inputs: Named | Path | None = None,
     template: str | Path | None = None,
     max_memory: float | None = None,
@@ -101,7 +105,8 @@ def load(
         else:
             model = _find(str(source), keep_task=task is None).eval()
         given = {"task": task, "inputs": inputs, "template": template}
-        named = (f"{k}={str(v)!r}" for k, v in given.items() if isinstance(v, str | Path))
+        named = tuple(f"{k}={str(v)!r}" for k, v in given.items() if isinstance(v, str | Path))
+        named = (*named, *([f"task={dict(task)!r}"] if isinstance(task, Mapping) else []))
         model.loaded_by = ", ".join([repr(str(source)), *named])
     elif where is not None and torch.empty(0, device=where).device != source.device:
         model = duplicate(source)
@@ -122,7 +127,7 @@ def wrap(
     n_dims: int,
     n_points: int,
     layout: str = "interleaved",
-    task: Task | Named | None = None,
+    task: TaskLike | None = None,
     name: str | None = None,
     untrained: Factory | None = None,
     causal: bool | None = None,
@@ -133,7 +138,9 @@ def wrap(
 
     A causal one is `net(x, y) -> [batch, n]`. With `causal=False`, which the `stacked` layout
     implies, it is `net(x, y, query) -> [batch]`, or takes its tokens as one matrix. `read` takes
-    the answers from an output of another form.
+    the answers from an output of another form. The net, or `read`, may give a distribution with
+    `mean`, `variance` and `log_prob`, whose mean is then the answer. `task` is a function, the
+    name of a built-in kind such as "gp", or a dict with the keys of a recipe's [task].
 
     `layers` names the submodules whose outputs are layers 0, 1, … One that runs several
     times gives a layer for each call. `untrained(seed)` builds a fresh net, for the floors.
@@ -230,13 +237,22 @@ def _find(source: str, keep_task: bool) -> Model:
     raise unknown("model", source, [*shipped(), *WIRED, *others])
 
 
-def _as_task(task: Task | Named, current: Task) -> Task:
+def _as_task(task: TaskLike, current: Task) -> Task:
+    """Returns the task that is meant. Unless it names its own inputs, it keeps the current ones."""
+    if isinstance(task, str) and not is_user_code(task):
+        task = {"kind": task.strip()}
+    if isinstance(task, Mapping):
+        task = described({"n_dims": current.n_dims, **task}).for_training(Path("task"))
+        if task.inputs:
+            task = on_inputs(task, distributions.inputs(task.inputs, task.n_dims), 0)
+        elif current.inputs:
+            task = task.with_inputs(current.source_of_x)
     if isinstance(task, Task):
         if task.n_dims != current.n_dims:
             raise InputError(f"The task must have n_dims = {current.n_dims}, got {task.n_dims}.")
         return task
-    if not is_user_code(task):
-        raise InputError(f"A task must be a function or FILE.py:NAME, got '{task}'.")
+    if not isinstance(task, str) and not callable(task):
+        raise InputError(f"A task must be a name, a dict or a function, got {type(task).__name__}.")
     name = without_home(task) if isinstance(task, str) else user_function(task).name
     noise = current.noise if isinstance(current, Custom) else (0.0,)
     settings = {"noise": noise, "inputs": current.inputs}

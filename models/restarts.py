@@ -63,8 +63,10 @@ class Restarts:
         resid, answers = self.watched(x, y, range(self.model.n_layers + 1))
         return Pass(x, y, resid, answers[:, -1])
 
-    def watched(self, x: Tensor, y: Tensor, layers: Sequence[int]) -> tuple[list[Resid], Tensor]:
-        """Returns the stream at `layers`, and the answers of the same pass."""
+    def watched(
+        self, x: Tensor, y: Tensor, layers: Sequence[int], known: tuple[int, Resid] | None = None
+    ) -> tuple[list[Resid], Tensor]:
+        """Like `residuals`, but also returns the answers of the same pass."""
         names = [self.model.layer_hooks[layer] for layer in layers]
         found: dict[str, Tensor] = {}
 

@@ -32,7 +32,7 @@ def conditions(run: Mapping[str, Any]) -> Iterator[str]:
     """Yields sentences on the task, and on any other inputs, shift or noise that the run had."""
     given: dict[str, Any] = {}
     if "model" in run:
-        yield task_in_words(run["model"]["task"], run["model"]["n_points"])
+        yield task_in_words(run["model"])
         given["inputs"] = run["model"]["task"].get("inputs")
     settings = run.get("settings", {})
     for part in (settings, settings.get("compare"), settings.get("analysis")):
@@ -45,16 +45,24 @@ def conditions(run: Mapping[str, Any]) -> Iterator[str]:
         yield f"Here the labels have noise of σ = {listing(f'{s:g}' for s in given['noise'])}."
 
 
-def task_in_words(task: Mapping[str, Any], n_points: int) -> str:
-    """Describes a task from its settings alone, as `run.json` stores them."""
+def task_in_words(model: Mapping[str, Any]) -> str:
+    """Describes a model's task from what `run.json` stores of it."""
+    task, n_points = model["task"], model["n_points"]
     kind = TASKS.get(task["kind"], Task)
+    lists = {key: values for key, values in task.items() if isinstance(values, list)}
+    settings = task | {key: " or ".join(map(_plain, values)) for key, values in lists.items()}
+    is_clean = kind.knows_clean_labels or model.get("clean_labels")
     levels = [f"{sigma:g}" for sigma in task.get("noise", ()) if sigma]
     noise = f", with label noise of σ = {listing(levels)}" if levels else ""
     is_fixed = task.get("fixed_w") or not kind.labels_any_x
     drawn = f"one of a pool of {task['pool']}" if task.get("pool") else "new"
     return (
-        f"A prompt has up to {n_points - 1} examples (x, y) of {kind.description.format(**task)}, "
+        f"A prompt has up to {n_points - 1} examples (x, y) of {kind.description.format(**settings)}, "
         f"in {task['n_dims']} dimension{'s' if task['n_dims'] > 1 else ''}{noise}. The function "
         f"is {'the same' if is_fixed else drawn} in each prompt, and the model must predict y at "
-        f"a further x.{'' if kind.knows_clean_labels else AS_GIVEN}"
+        f"a further x.{'' if is_clean else AS_GIVEN}"
     )
+
+
+def _plain(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)

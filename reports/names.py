@@ -21,7 +21,8 @@ COLOURS = {
     **{"identified": GREEN, "consistent": "#BFE5D9", "unexplained": "#F4D9C6", "idle": "#EFEFEF"},
     **{"tree": GREEN, "sign-tree": INDIGO, "xgboost": ORANGE, "sign-xgboost": VERMILION},
     **{"xty": ORANGE, "w_ols": BLUE, "xtx": PINK, "w_ridge": GREEN, "w_bayes": WINE},
-    **{"noise_level": GREEN, "same_noise": VERMILION, "random": GREY},
+    **{"noise_level": GREEN, "same_value": VERMILION, "random": GREY},
+    **{"length": BLUE, "kernel": OLIVE, "variance": INDIGO, "dual": GREEN, "gp": BLUE},
     **{"matched": PINK, "unrelated": VERMILION, "off": ORANGE},
     **{"root_split": BLUE, "relevant": ORANGE, "chance": INK},
     **{"other_tree": VERMILION, "other_query": GREEN},
@@ -60,12 +61,13 @@ ARGUMENTS = {
     **dict.fromkeys(["ridge", "logistic", "lda", "w_ridge", "whitened", "residual"], r"\lambda"),
     **dict.fromkeys(FAMILIES, "t"),
     **dict.fromkeys(["tree", "sign-tree"], r"\mathrm{depth}"),
-    **{"lasso": r"\alpha", "knn": "n"},
+    **{"lasso": r"\alpha", "knn": "n", "dual": r"\lambda", "gp": r"\ell", "smoother": r"\ell"},
 }
 """The symbol for what follows the colon."""
 IN_FIGURES = {
     **{"knn": "nearest neighbours", "tree": "greedy tree", "sign-tree": "greedy tree on signs"},
     **{"xgboost": "XGBoost", "sign-xgboost": "XGBoost on signs"},
+    "gp": "GP",
     "fixed_w": "trained with $w$ fixed",
     **{"scale_x": "$x$ scaled", "scale_w": "$w$ scaled", "scale_y": "$y$ scaled"},
 }

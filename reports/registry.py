@@ -18,16 +18,17 @@ SECTIONS = [
     "icl_lens.reports.sections.programs.findings",
     "icl_lens.reports.sections.behaviour.competence",
     "icl_lens.reports.sections.behaviour.comparison",
+    "icl_lens.reports.sections.behaviour.calibration",
     "icl_lens.reports.sections.decoding.probes",
     "icl_lens.reports.sections.trees.splits",
     "icl_lens.reports.sections.decoding.registers",
     "icl_lens.reports.sections.decoding.token_state",
     "icl_lens.reports.sections.causal.lenses",
+    "icl_lens.reports.sections.causal.hidden_swaps",
     "icl_lens.reports.sections.causal.interventions",
     "icl_lens.reports.sections.attention",
     "icl_lens.reports.sections.steps",
     "icl_lens.reports.sections.noise.shrinkage",
-    "icl_lens.reports.sections.noise.noise_swaps",
     "icl_lens.reports.sections.trees.leaves",
 ]
 """Each module has a `PRESENTER`. An analysis comes after those that it builds on."""

@@ -22,6 +22,8 @@ OF_SETTINGS = {
 }
 """Shifts that change one setting of the task: its name, its value, and the tasks that have it."""
 SCALED = ("scale_x", "scale_w")
+SIZES = ("w", "amplitude")
+"""The hidden values that grow with the labels."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Shift:
     def scaled(self, prompts: Prompts) -> Prompts:
         factor = self.factor if self.kind == "scale_w" else 1
         clean = prompts.clean * factor
-        latents = {n: v * factor if n == "w" else v for n, v in prompts.latents.items()}
+        latents = {n: v * factor if n in SIZES else v for n, v in prompts.latents.items()}
         return Prompts(prompts.x, clean + (prompts.y - prompts.clean), clean, latents)
 
     def _context(self, x: Tensor, generator: torch.Generator) -> Tensor:

@@ -167,6 +167,16 @@ class Task(Config):
             return False
 
     @property
+    def returns_clean_labels(self) -> bool:
+        """Whether a user's function gives its labels without their noise too."""
+        return False
+
+    @property
+    def hidden_targets(self) -> Makers[Target]:
+        """Targets like `own_targets`, which only a user's function can name."""
+        return {}
+
+    @property
     def hyperparameters(self) -> dict[str, Hyperparameter]:
         """By the name of its target, each hidden value whose implied answer we know."""
         is_known = self.has_mixed_noise and self.has_bayes

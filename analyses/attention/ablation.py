@@ -79,7 +79,7 @@ class _Ablations:
         is_screen: bool,
     ) -> None:
         self.model = model = heads.model
-        self.heads, self.k, self.length = heads, k, len(model.token_map(k))
+        self.k, self.length = k, len(model.token_map(k))
         self.restarts = model.restarts  # taken before our hooks, which suit any part of a pass
         few, many = Split(max(100, 2 * model.d_model), 30, 100), max(500, 5 * model.d_model)
         self.split = few if is_screen else Split(many, 100, 300)
@@ -143,16 +143,20 @@ class _Ablations:
 
         def one_pass(rows: slice) -> list[Tensor]:
             known = None if before is None else (before[0], before[1][rows])
-            streams = self.restarts.residuals(prompts.x[rows], prompts.y[rows], layers, known)
-            return [self._read(at, streams[layers.index(at[1])]) for at in readings]
+            x, y = prompts.x[rows], prompts.y[rows]
+            if all(at in self.readouts for at in readings):  # the later layers need not run
+                streams, answers = self.restarts.residuals(x, y, layers, known), y
+            else:
+                streams, answers = self.restarts.watched(x, y, layers, known)
+            return [self._read(at, streams[layers.index(at[1])], answers) for at in readings]
 
         parts = self.restarts.each(one_pass, chunks(len(prompts), self.length))
         return dict(zip(readings, map(torch.cat, zip(*parts, strict=True)), strict=True))
 
-    def _read(self, at: tuple[str, int], resid: Tensor) -> Tensor:
+    def _read(self, at: tuple[str, int], resid: Tensor, answers: Tensor) -> Tensor:
         if at in self.readouts:
             return pool(self.readouts[at].position_weights, resid)
-        return self.heads.read_out(resid[:, [self.model.token_map(self.k).query]])[:, 0]
+        return answers[:, -1]
 
     def _errors(self, at: tuple[str, int], seen: Tensor) -> Tensor:
         """Returns each scoring prompt's squared error."""

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from icl_lens.analyses.analysis import Analysis
 from icl_lens.analyses.attention.ablation import ablate_each
+from icl_lens.analyses.attention.kernels import kernel_rows
 from icl_lens.analyses.causal.interventions import INTERVENTIONS
 from icl_lens.analyses.causal.verdicts import VERDICTS, layers_reaching
 from icl_lens.analyses.decisions import Decision
 from icl_lens.analyses.decoding.probing import Probing
-from icl_lens.models.heads import Heads, heads_of
+from icl_lens.models.heads import HOW_HEADS_ARE_FOUND, Heads, heads_of
 from icl_lens.models.inputs import chunks, last_answer
 from icl_lens.models.interface import Model
 from icl_lens.probes.floors.twins import R2_MARGIN, ceiling, score_twins
@@ -21,20 +22,31 @@ from icl_lens.probes.sources.source import ActivationSource, Live
 from icl_lens.seeds import seeded
 from icl_lens.stats.estimate import Estimate
 from icl_lens.stats.significance import clears, standard_error, threshold
-from icl_lens.storage.columns import Column
+from icl_lens.storage.columns import SHARE, Column
 from icl_lens.storage.journal import Journal, Piece, Row
 from icl_lens.storage.tables import Tables, TableSpec
 from icl_lens.tasks.prompts import Prompts
 
 N_PROMPTS, N_FOR_TWINS = 400, 100
 HEAD_SCORE, ABOVE_UNTRAINED = 0.8, 0.1
+KERNEL = "kernel"
 HeadScorer = Callable[[Heads, Prompts], Iterable[Row]]
 
 HEADS = TableSpec(
     "heads",
     "Where each attention head looks",
-    "model* score* site* layer k value low high untrained ceiling?",
-    score=Column("text", "`pairing` or `averaging`"),
+    "model* score* site* layer k value low high untrained ceiling? "
+    "kernel_r2? length? length_low? length_high? power? products_r2?",
+    score=Column("text", "`pairing`, `averaging` or `kernel`"),
+    kernel_r2=Column(
+        "number",
+        "The head's `kernel` score, in each of its rows: how much of its departure from even "
+        "attention a kernel of the distance between points explains",
+        SHARE,
+    ),
+    length=Column("number", "That kernel's length", "those of x"),
+    power=Column("whole or blank", "2 for an RBF kernel, and 1 for an exponential one"),
+    products_r2=Column("number", "The same share for a softmax of the products of x", SHARE),
 )
 NEEDED_FOR_XTY = Decision("needed for xty")
 IS_HEAD = Decision("{} head")
@@ -50,8 +62,13 @@ class Components(Analysis):
         model = self.study.source.model
         if model.heads is None:
             self.study.notes.append(
-                "Ablation, direct attribution and head scores were skipped: they need heads and "
-                f"MLPs, which {model.name} does not expose."
+                f"Ablation and head scores were skipped: {model.name} does not expose its heads. "
+                f"{HOW_HEADS_ARE_FOUND}"
+            )
+        elif model.attention_left_out:
+            self.study.notes.append(
+                f"The blocks of {model.name} make {model.attention_left_out} further calls of "
+                "attention, which are not shown to be between its tokens, and have no heads here."
             )
         return model.heads is not None
 
@@ -71,8 +88,10 @@ class Components(Analysis):
         yield NEEDED_FOR_XTY.record(dict(zip(rows["site"], does, strict=True)), rule)
         for score, own in HEADS.of(tables).groupby("score"):
             floor = own[["untrained", "ceiling"]].max(axis=1) + ABOVE_UNTRAINED
-            named = own[own["low"] > floor.clip(lower=HEAD_SCORE)]
             rule = f"an interval above {HEAD_SCORE}, and {ABOVE_UNTRAINED} above the twins' ceiling"
+            if score == KERNEL:
+                floor, rule = floor.clip(lower=own["products_r2"]), f"{rule}, and above products_r2"
+            named = own[own["low"] > floor.clip(lower=HEAD_SCORE)]
             yield IS_HEAD.about(score).record(dict.fromkeys(named["site"], "yes"), rule)
 
 
@@ -89,6 +108,9 @@ def describe_components(heads: Heads, k: int, seed: int) -> Piece:
     prompts = model.task.scoring.sample(N_PROMPTS, k + 1, seeded(seed, "heads")).to(model.device)
     scores = pd.DataFrame(_scored(heads, prompts))
     floors = attention_floors(model, prompts[:N_FOR_TWINS], seed, _scored, ["score", "site"])
+    kernels = scores[scores["score"] == KERNEL].set_index("site").eval("kernel_r2 = value")
+    of_head = kernels.drop(columns=["score", "layer", "k", "value", "low", "high"])
+    scores = scores.drop(columns=of_head.columns, errors="ignore").join(of_head, on="site")
     rows = scores.join(floors, on=["score", "site"]).to_dict("records")
     return Piece({HEADS.name: rows, INTERVENTIONS.name: _direct_shares(heads, prompts)})
 
@@ -106,9 +128,9 @@ def attention_floors(
 
 
 def _scored(heads: Heads, prompts: Prompts) -> Iterator[Row]:
-    for score, values in _head_scores(heads, prompts).items():
-        estimates = Estimate.mean(values).columns("value")
-        for head, value in zip(heads.attention, estimates, strict=True):
+    scores = {n: Estimate.mean(v).columns("value") for n, v in _head_scores(heads, prompts).items()}
+    for score, rows in (scores | {KERNEL: kernel_rows(heads, prompts)}).items():
+        for head, value in zip(heads.attention, rows, strict=True):
             yield {"score": score, "site": head.name, "layer": head.layer, "k": prompts.k, **value}
 
 
@@ -120,6 +142,8 @@ def _direct_shares(heads: Heads, prompts: Prompts) -> list[Row]:
     model, tokens = heads.model, heads.model.token_map(prompts.k)
     passes = chunks(len(prompts), len(tokens))
     parts = [heads.contributions(prompts.x[rows], prompts.y[rows]) for rows in passes]
+    if not parts[0]:
+        return []
     terms = torch.cat([torch.stack(list(part.values()), dim=1) for part in parts]).double()
     answer = last_answer(model, prompts.x, prompts.y)[:, None].double()
     terms, answer = terms - terms.mean(0), answer - answer.mean()

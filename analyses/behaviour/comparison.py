@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from icl_lens.analyses.behaviour.competence import COMPETENCE, against_a_constant
+from icl_lens.analyses.behaviour.forecasts import Forecasts, calibration_rows, forecasts_at
 from icl_lens.analyses.behaviour.linearity import (
     QUERIES_PER_DIM,
     implicit_weights,
@@ -139,9 +140,9 @@ class Comparison:
 
     def n_points_run(self) -> float:
         model, n_queries = self.model, QUERIES_PER_DIM * self.task.n_dims * self.with_weights
-        # A model that has no `answer` of its own runs the whole context again for each query.
-        repeats_context = type(model).answer is Model.answer
-        asking = sum((k + 1) * n_queries if repeats_context else k + n_queries for k in self.ks)
+        asking = sum(
+            k + n_queries if model.shares_context else (k + 1) * n_queries for k in self.ks
+        )
         answering = self.ks[-1] + 1 if model.layout.is_causal else sum(self.ks) + len(self.ks)
         return self.n_prompts * answering + self.n_for_weights * asking
 
@@ -174,7 +175,7 @@ def _check_memory(
 
 def compare_behaviour(plan: Comparison, journal: Journal) -> Piece:
     """Returns the tables `behaviour`, by k, and `behaviour_means`, averaged over k. If the plan
-    has a `competence_k`, it returns that table too."""
+    has a `competence_k`, it returns that table too, and so with a distribution's calibration."""
     code = [plan.task.code_digest, *(reference.code_digest for reference in plan.references)]
     asked = plan.settings(), plan.seed, plan.with_weights, plan.n_queries
     judged = plan.is_judged, plan.competence_k
@@ -195,10 +196,14 @@ def _compare(plan: Comparison) -> Piece:
     excesses: list[Row] = []
     competence: list[Row] = []
     by_k: dict[Key, dict[int, Tensor]] = {}
+    forecasts: dict[int, Forecasts] = {}
     for k in track(plan.ks, f"Comparing {model.name}"):
         gaps, fit_r2 = _weight_gaps(plan, episodes, k) if plan.with_weights else ({}, None)
         errors: dict[str, Estimate] = {}
-        for key, squares in (_answer_gaps(plan, episodes, k, whole) | gaps).items():
+        forecasts[k] = forecasts_at(model, task, episodes, k) if plan.n_queries == 1 else {}
+        known = {name: one.mean[:, None] for name, one in forecasts[k].items()}
+        known |= {} if whole is None else {"model": whole[:, k : k + 1]}
+        for key, squares in (_answer_gaps(plan, episodes, k, known) | gaps).items():
             if not squares.isfinite().all():
                 raise InputError(f"At k = {k}, {key[1]} or {key[2]} gave NaN or infinity.")
             if plan.lacks_a_mean(key, k):
@@ -221,6 +226,7 @@ def _compare(plan: Comparison) -> Piece:
     order = list(by_k)
     rows.sort(key=lambda row: order.index((row["metric"], row["predictor"], row["reference"])))
     tables = {"behaviour": rows + excesses, "behaviour_means": _means(plan, by_k)}
+    tables |= calibration_rows(forecasts) if model.has_distribution else {}
     return Piece(tables | ({COMPETENCE.name: competence} if competence else {}))
 
 
@@ -248,14 +254,19 @@ def _names(plan: Comparison, key: Key) -> Row:
     return {"metric": key[0], "predictor": key[1], "reference": key[2], "shift": plan.shift.name}
 
 
-def _answer_gaps(plan: Comparison, episodes: Episodes, k: int, whole: Tensor | None) -> Gaps:
-    """Returns each prompt's squared errors and distances. `whole` has the answers at every k."""
+def _answer_gaps(plan: Comparison, episodes: Episodes, k: int, known: dict[str, Tensor]) -> Gaps:
+    """Returns each prompt's squared errors and distances. Some answers may be `known` already."""
     x, y = episodes.prompts.x[:, :k], episodes.prompts.y[:, :k]
     asked = slice(k, k + plan.n_queries)
     queries, truth = episodes.queries[:, asked], episodes.truth[:, asked]
-    ours = plan.model.predict_queries(x, y, queries) if whole is None else whole[:, asked]
+    ours = known["model"] if "model" in known else plan.model.predict_queries(x, y, queries)
     ours = ours.double().cpu()
-    theirs = {reference.name: reference.answer(x, y, queries) for reference in plan.scored}
+    theirs = {
+        one.name: known[one.name]
+        if one.distribution and one.name in known
+        else one.answer(x, y, queries)
+        for one in plan.scored
+    }
     gaps = {("mse", name, "truth"): one - truth for name, one in {"model": ours, **theirs}.items()}
     gaps |= {("spd", "model", one.name): ours - theirs[one.name] for one in plan.references}
     if plan.task.is_classification:  # an answer of 0 is wrong half of the time

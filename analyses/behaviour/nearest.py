@@ -56,11 +56,11 @@ class Behaviour(Analysis):
             ks = sorted({max(1, longest * tenths // 10) for tenths in (1, 2, 3, 5, 7, 10)})
             options = options.model_copy(update={"k": ks, "n_prompts": 1000})
         plan = replace(Comparison.of(study.source.model, options), is_judged=True)
-        self._measure = cache(lambda journal: compare_behaviour(self.plan, journal))
+        self.measure = cache(lambda journal: compare_behaviour(self.plan, journal))
         is_plain = plan.shift.kind == "none" and plan.task.noise == plan.model.task.noise
         if is_plain and Competence in study.analyses and study[Competence].k in plan.ks:
             plan = replace(plan, competence_k=study[Competence].k)
-            study[Competence].measured_by = self._measure
+            study[Competence].measured_by = self.measure
         self.plan: Comparison = plan
         study.settings |= self.plan.settings() if alone else {"compare": self.plan.settings()}
         study.notes += self.plan.notes()
@@ -69,7 +69,7 @@ class Behaviour(Analysis):
         return self.plan.n_points_run()
 
     def run(self, journal: Journal) -> list[Piece]:
-        return [spec.piece(self._measure(journal).rows[spec.name]) for spec in self.tables]
+        return [spec.piece(self.measure(journal).rows[spec.name]) for spec in self.tables]
 
     @staticmethod
     def decide(tables: Tables) -> Iterator[Piece]:

@@ -32,8 +32,8 @@ INTERVENTIONS = SwapTable(
     donor=Column("text", "What a swap's donor has of its own: `labels`, or `inputs` too"),
     settles_answer=Column(
         "flag or blank",
-        "Whether the swapped target could by itself bring the donor's answer. If not, as for the "
-        "noise level, a swap that fails is no test",
+        "Whether the swapped target is known to bring the donor's answer, where it is used. If not, "
+        "as for a hidden value or a user's own target, a swap that fails is no test",
     ),
 )
 
@@ -49,7 +49,7 @@ def swap_and_erase(model: Model, fitted: Fitted, plan: Plan, k: int) -> Piece:
     axes = random_axes(model.d_model, model.d_model, generator)
     of_inputs = [one.name for one in plan.targets if not one.reach(fitted.prompts, k).n_labels]
     of_labels = [one.name for one in plan.targets if one.name not in of_inputs]
-    settles = {one.name: one.is_weights or not one.is_latent for one in plan.targets}
+    settles = {one.name: one.settles_answer for one in plan.targets}
 
     def swapped(pairs: Pairs, donor: str, names: Sequence[str]) -> Iterator[Row]:
         swaps = [

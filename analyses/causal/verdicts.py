@@ -6,7 +6,7 @@ from functools import partial
 import pandas as pd
 
 from icl_lens.analyses.analysis import Analysis
-from icl_lens.analyses.causal import interventions
+from icl_lens.analyses.causal import hidden_swaps, interventions
 from icl_lens.analyses.causal.interventions import INTERVENTIONS, patch_everywhere, swap_and_erase
 from icl_lens.analyses.causal.sites import Sites
 from icl_lens.analyses.causal.swap import N_SCREENED
@@ -79,6 +79,9 @@ def swaps_that_count(tables: Tables) -> pd.DataFrame:
 
 def verdicts(tables: Tables) -> pd.DataFrame:
     places = PROBE_VERDICTS.of(tables).query("head == 'linear'")
-    places = ladder.climb(places, swaps_that_count(tables), PLACE)
+    hidden = hidden_swaps.swaps_that_count(tables).merge(places.query("single")[PLACE])
+    hidden = hidden.assign(passed=hidden["both_ways"], token=hidden["tokens"])
+    swaps = [swaps_that_count(tables), *([hidden.sort_values("effect")] if len(hidden) else [])]
+    places = ladder.climb(places, pd.concat(swaps, ignore_index=True), PLACE)
     places["token"] = places["used_at"].fillna(places["token"].where(places["single"]))
     return with_bounds(places, tables)[list(VERDICTS.columns)]

@@ -23,7 +23,8 @@ COLUMNS = {
     "use_test": Column(
         "text",
         f"`{TESTED}`; `{CANNOT_BE_TESTED}` if even the whole stream of the tokens that hold the "
-        f"target moves nothing; or `{NOT_TESTED}` if no token holds it, or no swap suits it",
+        f"target moves nothing; or `{NOT_TESTED}` if no token holds it, or we do not know what "
+        "answer a swap of it should bring",
     ),
 }
 

@@ -16,9 +16,10 @@ from icl_lens.analyses.programs.rules.family import ANSWER, Program, Register
 from icl_lens.analyses.programs.rules.written import Rule
 from icl_lens.analyses.programs.search.lenses import AnswerLenses
 from icl_lens.analyses.programs.search.runner import ModelRunner
-from icl_lens.analyses.programs.tests.heads import scores_hook, sources
+from icl_lens.analyses.programs.tests.heads import sources
 from icl_lens.analyses.programs.tests.traces import Trace, at_tokens, by_role
 from icl_lens.errors import InputError
+from icl_lens.models.heads import components
 from icl_lens.models.interface import Model
 from icl_lens.probes.fit.ridge import Affine, Ridge
 from icl_lens.storage.tables import Tables
@@ -139,9 +140,10 @@ class Stepper:
         if heads is None or (heads := heads[heads["layer"] == layer]).empty:
             raise InputError("No head is shown: this step does nothing, or heads are not exposed.")
         best = heads.loc[heads["correlation"].abs().idxmax()]
-        hook = scores_hook(layer)
+        head = next(one for one in components(self.model) if one.name == best["site"])
+        hook = head.hook_of("attn_scores")
         scores = self.model.run_with_cache(prompt.x, prompt.y, names_filter=hook)[1][hook]
-        scores = scores[0, int(best["site"].partition("H")[2]), runner.tokens.inputs]
+        scores = scores[0, head.index, runner.tokens.inputs]
         scores = scores[:, sources(runner)[best["source"]]] * (1 if best["correlation"] > 0 else -1)
         before, sees = list(program.states(masked))[step], masked.sees[:, :-1]
         a = family.scores(masked, before, program.table[step])[0]

@@ -9,8 +9,8 @@ import pandas as pd
 
 from icl_lens.analyses.analysis import joined
 from icl_lens.analyses.behaviour.nearest import nearest_algorithms
+from icl_lens.analyses.causal.hidden_swaps import HiddenSwaps, swap_hidden
 from icl_lens.analyses.decoding.probing import Probing
-from icl_lens.analyses.noise.noise_swaps import NOISE_SWAPS, swap_noise
 from icl_lens.analyses.noise.shrinkage import SHRINKAGE, best_penalties, noise_grid
 from icl_lens.analyses.published.lab import Lab
 from icl_lens.analyses.published.papers import BAI, BAI_MIXED, published
@@ -56,7 +56,7 @@ def run(lab: Lab) -> Tables:
         "behaviour": joined(curves)["behaviour"],
         **joined(fits),
         **lab.study(Probing, MIXED, targets=["noise_level", "w_bayes"], heads="linear", k=K),
-        **assemble(MIXED, [swap_noise(mixed, K, lab.seed)], [NOISE_SWAPS]),
+        **assemble(MIXED, [swap_hidden(mixed, "noise_level", K, lab.seed)], HiddenSwaps.tables),
     }
 
 

@@ -84,7 +84,7 @@ def solver_claims(bench: Bench) -> Iterator[Row]:
         for target, allowed in planted_verdicts(plan, layer).items():
             found = verdicts.loc[(target, layer), "verdict"]
             claim = f"verdict on {target} at layer {layer}"
-            rows += [_verdict(model.name, claim, allowed, found)] if allowed else []
+            rows += [verdict_mark(model.name, claim, allowed, found)] if allowed else []
         algorithm, step = planted_step(plan, layer)
         row = alignment.loc[algorithm, layer]
         found = "converged" if row["at_limit"] else None if pd.isna(row["steps"]) else row["steps"]
@@ -97,7 +97,7 @@ def solver_claims(bench: Bench) -> Iterator[Row]:
     return ({**row, "about": str(plan)} for row in rows)
 
 
-def _verdict(model: str, claim: str, allowed: Allowed, found: str) -> Row:
+def verdict_mark(model: str, claim: str, allowed: Allowed, found: str) -> Row:
     kind = "absent" if allowed == NOTHING else "present"
     row = mark(model, claim, kind, " or ".join(allowed), found, found in allowed)
     is_too_high = RUNGS.index(found) > RUNGS.index(allowed[-1])

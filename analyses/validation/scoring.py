@@ -6,7 +6,7 @@ from functools import partial
 import pandas as pd
 import torch
 
-from icl_lens.analyses.validation import blind, coverage, programs, trees, wired
+from icl_lens.analyses.validation import blind, coverage, hidden, programs, trees, wired
 from icl_lens.analyses.validation.suite import Bench, Registry, Suite
 from icl_lens.progress import progress
 from icl_lens.stats.significance import share_interval
@@ -14,7 +14,8 @@ from icl_lens.storage.columns import Column
 from icl_lens.storage.journal import Journal, Piece, Row
 from icl_lens.storage.tables import Tables, TableSpec, assemble
 
-SUITES = [wired.SUITE, *blind.SUITES, coverage.SUITE, *programs.SUITES, trees.SUITE]
+SUITES = [wired.SUITE, *blind.SUITES, coverage.SUITE, *programs.SUITES]
+SUITES += [trees.SUITE, hidden.SUITE]
 DRAWS_PER_SEED = 1000
 """Runs with different seeds share no draw."""
 

@@ -13,7 +13,7 @@ from icl_lens.tasks.layouts import Layout
 INPUT = "input"
 """The name by which `layers` can refer to the matrix that a net of one argument is given."""
 
-Read = Callable[[Any], Tensor]
+Read = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,10 @@ class Calling:
                 )
 
     def __call__(self, net: nn.Module, x: Tensor, y: Tensor) -> Any:
-        if self.takes_matrix:
+        """Any points of x that have no label are queries, which share that context."""
+        if (k := y.shape[1]) < x.shape[1]:
+            output = net(x[:, :k], y, x[:, k:])
+        elif self.takes_matrix:
             output = net(self.entry(self.layout.tokens(x, y)))
         else:
             output = net(x, y) if self.layout.is_causal else net(x[:, :-1], y[:, :-1], x[:, -1])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from icl_lens.models.adapters.attention import Attend, Listening
 from icl_lens.models.adapters.calling import INPUT, Calling
 from icl_lens.models.adapters.randomness import Borrowed
 from icl_lens.models.adapters.shells import plainly, submodules
@@ -47,14 +48,19 @@ class Net:
         floats = (t for t in weights if t.is_floating_point())
         return next(floats, torch.zeros(0, dtype=self.default))
 
-    def run(self, x: Tensor, y: Tensor, taps: Mapping[nn.Module, Tap]) -> Any:
-        """Returns the net's output on copies of x and y, with `taps` attached for this one pass."""
+    def run(
+        self, x: Tensor, y: Tensor, taps: Mapping[nn.Module, Tap], attend: Attend | None = None
+    ) -> Any:
+        """Returns the net's output on copies of x and y. For this one pass `taps` are attached,
+        and `attend` stands in for torch's attention."""
         x, y = (part.to(self.like.dtype, copy=True) for part in (x, y))
         culprit = f"{self.name}, given {self.calling.described(x)},"
         with _ONE_AT_A_TIME, ExitStack() as stack, blaming(culprit):
             stack.enter_context(plainly(self.module))
             stack.enter_context(without_shortcuts())
             stack.enter_context(creating(self.default))
+            if attend:
+                stack.enter_context(Listening(attend))
             if self.is_random:
                 generators = stack.enter_context(Borrowed())
                 taps = {key: partial(generators.handed_back, tap) for key, tap in taps.items()}

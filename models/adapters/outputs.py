@@ -11,12 +11,17 @@ import torch
 from torch import Tensor
 
 from icl_lens.errors import InputError
+from icl_lens.tasks.forecast import is_distribution
+from icl_lens.user_code import blaming
 
 Route = tuple[Any, ...]
 """The indices, keys or field names that lead to a tensor. Empty for a bare tensor."""
 
 
 def _parts(output: Any) -> Mapping[Any, Any]:
+    if is_distribution(output):
+        with blaming(f"The mean of a {type(output).__name__}"):
+            return {"mean": output.mean}
     if isinstance(output, Mapping):
         return output
     if isinstance(output, tuple | list):
@@ -123,6 +128,12 @@ class Answer:
     route: Route
     in_matrix: bool = False
     """Whether they are minus a matrix's last entry, as in von Oswald et al. and Ahn et al."""
+
+    def distribution(self, output: Any) -> Any:
+        """Returns the distribution whose mean they are, or None if they are a plain tensor."""
+        for key in self.route[:-1]:
+            output = _parts(output)[key]
+        return output if is_distribution(output) else None
 
     def of(self, output: Any) -> Tensor | None:
         found = tensors(output).get(self.route)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.distributions import Distribution
 from torch.utils import checkpoint
 
 
@@ -35,9 +36,14 @@ def without_shortcuts() -> Iterator[None]:
     The fast path of `nn.TransformerEncoder` drops the tokens that a key-padding mask hides, and is
     taken only without gradients or hooks, so one net would have two answers.
 
-    Both changes hold for the whole process.
+    A distribution does not check its arguments here. A patch that makes a net overflow must give
+    NaN, as it does with plain answers, and a scale that is not positive is refused where it is used.
+
+    These changes hold for the whole process.
     """
     with ExitStack() as stack:
+        stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
+        Distribution.set_default_validate_args(False)
         attention = torch.backends.mha
         stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
         attention.set_fastpath_enabled(False)

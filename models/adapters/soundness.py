@@ -1,5 +1,6 @@
 """What a wrapped net must be for its analyses to mean anything, checked by intervening."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -16,6 +17,7 @@ from icl_lens.seeds import seeded
 
 LEAK = 0.01
 """A layer is the whole stream if less than this share of the answer's variation bypasses it."""
+N_QUERIES = 7
 MANY_REPEATS = 20
 """This many passes of a random net will not all agree, even if it draws only one bit."""
 
@@ -47,7 +49,7 @@ class Trial:
 
     def _everything(self, x: Tensor, y: Tensor) -> list[Tensor]:
         """Returns the answers, followed by each layer's stream."""
-        answers, cache = self.model.run_with_cache(x, y)
+        answers, cache = self.model.run_with_cache(x, y, names_filter=self.model.layer_hooks)
         return [answers, *(cache[name] for name in self.model.layer_hooks)]
 
     @cached_property
@@ -151,6 +153,25 @@ class Trial:
         theirs = own.roll(1, dims=0)
         patched = self._answers(self._changed(layer, lambda resid: resid.roll(1, dims=0)))
         return bool((patched - theirs).norm() <= max(LEAK, self.rounding) * (own - theirs).norm())
+
+
+def agree(own: Tensor, other: Tensor, rounding: float) -> bool:
+    """Returns whether two ways of running a net give the same answers."""
+    own, other = own.nan_to_num(0, 0, 0), other.nan_to_num(0, 0, 0)
+    return own.shape == other.shape and bool((own - other).norm() <= rounding * own.norm())
+
+
+def shares_context(model: Model, at_once: Callable[..., Tensor], x: Tensor, y: Tensor) -> bool:
+    """Returns whether `at_once(x, y, queries)` answers each query as the model does alone, and
+    whatever the other queries are."""
+    x, y, queries = x[:, :-1], y[:, :-1], x[:, -1:].repeat(1, N_QUERIES, 1)
+    queries = queries + torch.arange(N_QUERIES).to(x)[:, None] * x.std() / N_QUERIES
+    moved = torch.cat([queries[:, :1], -3 * queries[:, 1:]], dim=1)
+    with suppress(InputError), warnings.catch_warnings(action="ignore"):
+        together, alone = at_once(x, y, queries), Model.answer(model, x, y, queries)
+        is_apart = agree(together[:, 0], at_once(x, y, moved)[:, 0], 1e-6)
+        return is_apart and agree(alone, together, 1e-4)
+    return False
 
 
 def is_negated(model: Model, n_points: int) -> bool:

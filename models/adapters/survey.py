@@ -27,6 +27,7 @@ IN_PARTS = (
 class Survey:
     answer: Answer
     calls: tuple[Call, ...]
+    has_distribution: bool
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,8 @@ def survey(
         )
     if list(dict.fromkeys(run.name for run in runs)) != wanted:
         raise InputError(f"`layers` must be in the order they run. {candidates}")
-    return Survey(answer, tuple(stream_among(run.readings) for run in runs))
+    calls = tuple(stream_among(run.readings) for run in runs)
+    return Survey(answer, calls, answer.distribution(output) is not None)
 
 
 def _watched(
@@ -151,8 +153,10 @@ def _answer(net: Net, output: Any, y: Tensor) -> Answer:
     found = tensors(output)
     fitting = [route for route, tensor in found.items() if tensor.shape in (shape, (*shape, 1))]
     named = [route for route in fitting if route and route[-1] in ANSWER_NAMES]
+    named = [route for route in fitting if Answer(route).distribution(output) is not None] or named
     if not fitting:
-        raise InputError(f"{name} must return {wanted}, got {described(output)}.")
+        advice = "`read=` can take them out of that, as a tensor or as a distribution."
+        raise InputError(f"{name} must return {wanted}, got {described(output)}. {advice}")
     if len(named or fitting) > 1:
         places = " and ".join(str(list(route)) for route in named or fitting)
         raise InputError(

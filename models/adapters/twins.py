@@ -48,6 +48,29 @@ def reinitialised(net: nn.Module, small: bool = False) -> nn.Module:
     return twin
 
 
+@torch.no_grad()
+def redraw_zeros(twin: nn.Module, net: nn.Module) -> list[str]:
+    """Draws each matrix that starts at zero, and is not zero in the trained `net`, as the matrix
+    before it is drawn. Returns their names.
+
+    With its output projections at zero, a twin would mix no tokens, and be too low a floor.
+    """
+    trained = dict(core(net).named_parameters())
+    matrices = {
+        name: one
+        for name, one in core(twin).named_parameters()
+        if one.ndim > 1 and one.is_floating_point() and min(one.shape[-2:]) > 1
+    }
+    spread, redrawn = next((float(one.std()) for one in matrices.values() if one.any()), SMALL), []
+    for name, matrix in matrices.items():
+        if matrix.any():
+            spread = float(matrix.std())
+        elif name in trained and trained[name].any():
+            matrix.normal_(0, spread)
+            redrawn.append(name)
+    return redrawn
+
+
 def _initialise(module: nn.Module) -> None:
     if core(module) is not module:
         return

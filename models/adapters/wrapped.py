@@ -1,6 +1,7 @@
 """Any torch module as a model: its named submodules' outputs become hook points."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -10,15 +11,20 @@ from torch import Tensor, nn
 
 from icl_lens.errors import InputError
 from icl_lens.models.adapters import short_contexts, soundness
+from icl_lens.models.adapters.attention import Asked
 from icl_lens.models.adapters.calling import Calling, Read
+from icl_lens.models.adapters.heads import Attention, Place, components_of, find_attention
 from icl_lens.models.adapters.net import Net
 from icl_lens.models.adapters.outputs import described
 from icl_lens.models.adapters.randomness import from_seed, used_by
 from icl_lens.models.adapters.shells import core
 from icl_lens.models.adapters.survey import IN_PARTS, Survey, stream_lengths, survey
-from icl_lens.models.adapters.twins import reinitialised
-from icl_lens.models.hooks import classic_hooks
-from icl_lens.models.inputs import TRIAL_POINTS
+from icl_lens.models.adapters.twins import redraw_zeros, reinitialised
+from icl_lens.models.decoder.blocks import is_watched
+from icl_lens.models.decoder.restarts import QUERIES_PER_PASS
+from icl_lens.models.heads import Heads
+from icl_lens.models.hooks import Hook, classic_hooks
+from icl_lens.models.inputs import TRIAL_POINTS, chunks
 from icl_lens.models.interface import Model, digest_of_outputs
 from icl_lens.seeds import seeded, whole
 from icl_lens.storage.journal import digest
@@ -29,6 +35,7 @@ from icl_lens.user_code import blaming
 
 Factory = Callable[[int], nn.Module]
 """Builds a fresh net from a seed."""
+POINTS_FOR_HEADS = 12
 
 
 class Wrapped(Model):
@@ -74,8 +81,14 @@ class Wrapped(Model):
             if len(cells) == 1 and (shape := cells.pop()) and shape[0] >= self.n_dims:
                 self.d_cell = shape[1]
             self.add_layer_hooks(classic_hooks(len(self._survey.calls) - 1))
+            self._attention: dict[Place, Attention] = twin_of._attention if twin_of else {}
+            self._shares_context: bool = twin_of._shares_context if twin_of else False
+            self.has_distribution = self._survey.has_distribution
             if twin_of is None:
                 self._examine()
+                self._find_heads()
+            names = (name for one in self._attention.values() for name in one.hooks)
+            self.hook_heads = self.add_hook_points(names)
         self.fewest_examples = max(1, self._shortest)
 
     @property
@@ -137,11 +150,39 @@ class Wrapped(Model):
         if (k := self._shortest) > 1:
             needs = f"{self.name} needs at least {k} examples, so analyses start at k = {k}."
             self.notes.append(f"{needs} At k = {k - 1}: {fault}")
+        if self.has_distribution:
+            prompts = self.task.sample(len(y), y.shape[1], seeded(0, "wrap"))
+            self.forecast(prompts.x, prompts.y)
+        if not (self.layout.is_causal or self._calling.takes_matrix):
+            self._shares_context = soundness.shares_context(self, self._at_once, x, y)
         if self._calling.takes_matrix and soundness.is_negated(self, x.shape[1]):
             self.notes.append(
                 f"The answers of {self.name} have the opposite sign to the labels. A matrix is "
                 "read as minus its last entry, unless `read=` says otherwise."
             )
+
+    def _find_heads(self) -> None:
+        """Finds the attention between tokens, and keeps it if hooking it changes no answer."""
+
+        def overhear(x: Tensor, y: Tensor, hooks: Sequence[Hook]) -> dict[Place, Asked]:
+            heard: dict[Place, Asked] = {}
+            with suppress(InputError), self.hooks(fwd_hooks=list(hooks)):
+                self._output(x, y, lambda place, asked: heard.setdefault(place, asked).output())
+            return heard
+
+        x, y = self._example(
+            POINTS_FOR_HEADS if self._shortest < POINTS_FOR_HEADS - 2 else TRIAL_POINTS
+        )
+        self._attention, n_others = find_attention(overhear, self.layer_hooks, self.layout, x, y)
+        if self._attention:
+            bare, rounding = self._bare(), soundness.tolerance(self._survey.calls)
+            if not soundness.agree(bare(x, y), bare.run_with_cache(x, y)[0], rounding):
+                self._attention, n_others = {}, n_others + len(self._attention)
+        self.attention_left_out = n_others
+
+    @property
+    def heads(self) -> Heads | None:
+        return Heads(self, components_of(self._attention)) if self._attention else None
 
     @torch_defaults()
     @torch.no_grad()
@@ -166,11 +207,69 @@ class Wrapped(Model):
         except InputError:
             return torch.zeros_like(y)
 
+    def distribution(self, x: Tensor, y: Tensor) -> Any:
+        if not self.has_distribution:
+            super().distribution(x, y)
+        if x.shape[1] > self._examined:
+            self._examine_longer(x.shape[1])
+        return self._survey.answer.distribution(self._output(x, y))
+
+    @property
+    def shares_context(self) -> bool:
+        return self._shares_context
+
+    def answer(self, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
+        k = x.shape[1]
+        if (
+            not self._shares_context
+            or self.has_hooks()
+            or not self.fewest_examples <= k < self._examined
+        ):
+            return super().answer(x, y, queries)
+
+        def of_group(group: Tensor) -> Tensor:
+            passes = chunks(len(x), k + group.shape[1])
+            return torch.cat([self._at_once(x[rows], y[rows], group[rows]) for rows in passes])
+
+        return torch.cat([of_group(one) for one in queries.split(QUERIES_PER_PASS, dim=1)], dim=1)
+
+    def _at_once(self, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
+        output = self._net.run(torch.cat([x, queries], dim=1), y, {})
+        return self._answers(output, queries[..., 0], f"[batch, queries] = {[*queries.shape[:2]]}")
+
     def _compute(self, x: Tensor, y: Tensor) -> Tensor:
+        asked = y if self.layout.is_causal else y[:, -1:]
+        return self._answers(self._output(x, y), asked, self._calling.wanted(y))
+
+    def _answers(self, output: Any, asked: Tensor, wanted: str) -> Tensor:
+        answers = self._survey.answer.of(output)
+        if answers is None or answers.squeeze().shape != asked.squeeze().shape:
+            got = type(output).__name__ if answers is None else list(answers.shape)
+            raise InputError(f"{self.name} must return {wanted}, got {got}.")
+        return answers.reshape(asked.shape).to(self.dtype, copy=True)
+
+    def _output(
+        self, x: Tensor, y: Tensor, attend: Callable[[Place, Asked], Tensor] | None = None
+    ) -> Any:
+        """Runs the net through its hook points. `attend` stands in for its blocks' attention."""
         layers = zip(self._survey.calls, self.hook_layers, strict=True)
         lengths = stream_lengths(self.layout, x.shape[1], self.n_points)
+        n_calls: list[int] = []  # of attention, after each layer so far
+
+        def listen(asked: Asked) -> Tensor:
+            if not 0 < len(n_calls) <= self.n_layers:
+                return asked.output()
+            place = len(n_calls) - 1, n_calls[-1]
+            n_calls[-1] += 1
+            if attend:
+                return attend(place, asked)
+            known = self._attention.get(place)
+            return (
+                known.hooked(asked, self.hook_dict, len(x), lengths[0]) if known else asked.output()
+            )
 
         def tap(name: str, output: Any) -> Any:
+            n_calls.append(0)
             call, point = next(layers, (None, None))
             if call is None or point is None or call.name != name:
                 raise InputError(f"'{name}' runs more often on some prompts than on others.")
@@ -183,20 +282,17 @@ class Wrapped(Model):
 
         modules = self._net.submodules()
         taps = {modules[call.name]: partial(tap, call.name) for call in self._survey.calls}
-        output = self._net.run(x, y, taps)
+        is_heard = attend or (self._attention and is_watched(*self.hook_heads))
+        output = self._net.run(x, y, taps, listen if is_heard else None)
         for call, _ in layers:
             raise InputError(f"'{call.name}' runs less often on some prompts than on others.")
-        asked = y if self.layout.is_causal else y[:, -1:]
-        answers = self._survey.answer.of(output)
-        if answers is None or answers.squeeze().shape != asked.squeeze().shape:
-            got = type(output).__name__ if answers is None else list(answers.shape)
-            raise InputError(f"{self.name} must return {self._calling.wanted(y)}, got {got}.")
-        return answers.reshape(asked.shape).to(self.dtype, copy=True)
+        return output
 
     def identity(self) -> str:
         """Hashes the net's outputs too, because its code can change while its weights do not."""
         twin = self.untrained(0).fingerprint() if self._factory else ""
-        return digest(super().identity(), self.layers, digest_of_outputs(self), twin)
+        spread = vars(self.forecast(*self._example())).values() if self.has_distribution else ()
+        return digest(super().identity(), self.layers, digest_of_outputs(self), twin, *spread)
 
     @torch_defaults()
     def untrained(self, seed: int) -> Self:
@@ -221,6 +317,13 @@ class Wrapped(Model):
         shared = InputError(f"The twin of {self.name} uses the trained net's own parts. {advice}")
         if set(net.parameters()) & set(self.net.parameters()):
             raise shared
+        with from_seed(seed, "zeros"):
+            if redrawn := redraw_zeros(net, self.net):
+                note = (
+                    f"Untrained, {len(redrawn)} matrices of {self.name} are zero, such as "
+                    f"'{redrawn[0]}'. Its twins draw them as their neighbours are drawn."
+                )
+                self.notes += [] if note in self.notes else [note]
         like = self._net.like
         is_alike = theirs.like.dtype == like.dtype
         net.to(device=self.device, dtype=None if is_alike else like.dtype)

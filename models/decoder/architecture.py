@@ -86,5 +86,7 @@ class Architecture(Shape):
         if self.bottleneck and self.layout not in (Layout.INTERLEAVED, Layout.GARG):
             raise ValueError(f"a bottleneck needs y tokens and a causal mask, not {self.layout}")
         if self.logits and self.variance:
-            raise ValueError("logits are for labels of ±1 and variance is for others, so choose one")
+            raise ValueError(
+                "logits are for labels of ±1 and variance is for others, so choose one"
+            )
         return self

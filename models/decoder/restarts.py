@@ -40,8 +40,10 @@ class CachedRestarts(Restarts):
                 found[layer + 1] = resid
         return [found[layer] for layer in layers]
 
-    def watched(self, x: Tensor, y: Tensor, layers: Sequence[int]) -> tuple[list[Resid], Tensor]:
-        *found, last = self.residuals(x, y, [*layers, self.model.n_layers])
+    def watched(
+        self, x: Tensor, y: Tensor, layers: Sequence[int], known: tuple[int, Resid] | None = None
+    ) -> tuple[list[Resid], Tensor]:
+        *found, last = self.residuals(x, y, [*layers, self.model.n_layers], known)
         return found, self.resume(x, y, self.model.n_layers, last)
 
     def record(self, x: Tensor, y: Tensor) -> Pass:

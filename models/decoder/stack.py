@@ -60,6 +60,8 @@ class Stack(Model):
         return self.read_out(self.at_answers(x, y))
 
     def distribution(self, x: Tensor, y: Tensor) -> Distribution:
+        if not self.has_distribution:
+            super().distribution(x, y)
         return self.read_distribution(self.at_answers(x, y))
 
     def answer(self, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from icl_lens.models.decoder.architecture import Architecture
 from icl_lens.models.decoder.blocks import Attention, Block, LayerNorm, Mask, norm
 from icl_lens.models.decoder.embedding import Embedding
 from icl_lens.models.decoder.stack import Stack
-from icl_lens.models.heads import Heads
+from icl_lens.models.heads import Heads, regular
 from icl_lens.models.hooks import classic_hooks
 from icl_lens.models.restarts import Resid
 from icl_lens.seeds import drawing_from, seeded
@@ -87,7 +87,7 @@ class Transformer(Stack):
 
     @property
     def heads(self) -> Heads:
-        return _Heads(self, self.read_out, self.arch.n_heads, with_mlps=self.arch.mlp_ratio > 0)
+        return _Heads(self, regular(self.n_layers, self.arch.n_heads, self.arch.mlp_ratio > 0))
 
     def rescale_labels(self, scale: float) -> None:
         if self.layout in (Layout.GARG, Layout.GARG_ENCODER) or self.arch.n_levels:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from icl_lens.models.decoder.stack import Stack
 from icl_lens.models.decoder.transformer import attention_mask
-from icl_lens.models.heads import Heads
+from icl_lens.models.heads import Heads, regular
 from icl_lens.models.hooks import classic_hooks
 from icl_lens.models.restarts import Resid
 from icl_lens.models.tied.architecture import TiedArchitecture
@@ -75,7 +75,7 @@ class TiedTransformer(Stack):
 
     @property
     def heads(self) -> Heads:
-        return _Heads(self, self.read_out, self.arch.n_heads)
+        return _Heads(self, regular(self.n_layers, self.arch.n_heads))
 
     def untrained(self, seed: int) -> Self:
         twin = type(self)(self.arch, self.task, f"{self.name} (untrained)", seed)
@@ -107,7 +107,7 @@ class _Heads(Heads):
             if component.head is not None:
                 attention = model.get_submodule(f"blocks.{component.block}.attn")
                 assert isinstance(attention, Attention)
-                alone = torch.arange(self.per_block, device=value.device) == component.head
+                alone = torch.arange(model.arch.n_heads, device=value.device) == component.head
                 value = attention.written(value * alone[:, None]).flat()
             writes[component.name] = value[:, 0, shared]
         shares = {name: (value * direction).sum(-1) for name, value in writes.items()}

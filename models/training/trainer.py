@@ -120,7 +120,7 @@ class Trainer:
             resid = self._at_answers(prompts)
             predictions, asked = model.read_out(resid), slice(-resid.shape[1], None)
         weights = torch.arange(1, resid.shape[1] + 1).to(prompts.y)
-        weights = weights ** (model.layout.is_causal and self.recipe.training.late_weight or 0)
+        weights = weights ** ((model.layout.is_causal and self.recipe.training.late_weight) or 0)
         squares = (predictions - prompts.clean[:, asked]).square() * weights / weights.mean()
         loss = error = squares.mean() / self.recipe.task.error_scale
         if model.has_distribution:

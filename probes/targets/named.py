@@ -24,12 +24,12 @@ def target(
     if callable(name) or is_user_code(name):
         return _users_own(user_function(name))
     request = Request(name.strip().lower(), n_points, step_size, causal)
-    if make := request.maker_in({**FOR_ANY_TASK, **task.own_targets}):
+    if make := request.maker_in({**FOR_ANY_TASK, **task.own_targets, **task.hidden_targets}):
         return make(task, request)
     for kind, owner in TASKS.items():
         if request.maker_in(owner.own_targets):
             raise request.meaningless(f"a {kind} task, and this is {task.kind}")
-    raise unknown("target", request.name, target_names())
+    raise unknown("target", request.name, [*task.hidden_targets, *target_names()])
 
 
 def target_names() -> list[str]:
@@ -51,7 +51,7 @@ def _users_own(function: UserFunction) -> Target:
         return function.checked(value, shape).to(context.x.device)
 
     name = function.name_beside([*target_names(), *algorithm_names(), "prediction"])
-    plain = Target(name, of_context, code_digest=function.digest)
+    plain = Target(name, of_context, settles_answer=False, code_digest=function.digest)
     return replace(plain, scope=scope) if scope else replace(plain, is_undeclared=True)
 
 
@@ -138,7 +138,18 @@ def _residual(task: Task, request: Request) -> Target:
 def _noise_level(task: Task, request: Request) -> Target:
     if not task.has_mixed_noise:
         raise request.meaningless("a task whose noise differs between prompts")
-    return Target(request.name, lambda context: context.latents["noise"], is_latent=True)
+    return Target(request.name, lambda c: c.latents["noise"], is_latent=True, settles_answer=False)
+
+
+def _variance(task: Task, request: Request) -> Target:
+    """Returns the variance of the query's label, noise included, under the exact posterior."""
+    if not (posterior := task.has_bayes and task.bayes().distribution):
+        raise request.meaningless("a task whose posterior is known: gp, or linear with noise")
+
+    def of_context(c: Prompts) -> Tensor:
+        return posterior(c.x[:, :-1], c.y[:, :-1], c.x[:, -1:]).variance
+
+    return Target(request.name, of_context, settles_answer=False, sees_query=True)
 
 
 FOR_ANY_TASK: Makers[Target] = {
@@ -157,4 +168,5 @@ FOR_ANY_TASK: Makers[Target] = {
     "whitened:λ": _whitened,
     "residual:λ": _residual,
     "noise_level": _noise_level,
+    "variance": _variance,
 }

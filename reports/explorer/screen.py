@@ -81,9 +81,11 @@ def _controls(state: State, query: Query, workspace: Workspace) -> Props:
     if state.view == "program":
         is_fitted = state.name in workspace.programs or bool(program.obstacle(model))
     every = range(0, model.n_layers + 1, 1 + model.n_layers // 25)
+    about = {"task": model.task.model_dump(mode="json"), "n_points": model.n_points}
+    about["clean_labels"] = model.task.returns_clean_labels
     return props | {
         "model.value": state.name,
-        "about.children": f"{state.name}: {task_in_words(model.task.model_dump(), model.n_points)}",
+        "about.children": f"{state.name}: {task_in_words(about)}",
         "layer.max": model.n_layers,
         "layer.marks": {layer: str(layer) for layer in every},
         "token.options": [{"label": token, "value": p} for p, token in enumerate(state.tokens)],

@@ -78,7 +78,7 @@ def _correlation(x: Tensor, drawn: dict[str, Tensor]) -> Tensor:
 class GaussianProcess(Task):
     """A process of mean 0. Each prompt draws one value from each setting's list."""
 
-    description = "a function drawn from a Gaussian process"
+    description = "a Gaussian process (kernel {kernel}; length {length}; amplitude {amplitude})"
     own_references: ClassVar[Makers[Algorithm]] = {"gp:LENGTH": _fixed_length}
     own_targets: ClassVar[Makers[Target]] = {**dict.fromkeys(SETTINGS, _drawn), "dual:λ": _dual}
     is_symmetric = True

@@ -1,9 +1,12 @@
 """The tasks that a recipe or a checkpoint can name, by `kind`."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Union
 
 from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema
 
+from icl_lens.config import Config, parse
+from icl_lens.errors import unknown
 from icl_lens.tasks.functions.custom import Custom
 from icl_lens.tasks.functions.file_labels import FileLabels
 from icl_lens.tasks.functions.gp import GaussianProcess
@@ -26,3 +29,14 @@ def _one_of_the_kinds(source: Any, handler: GetCoreSchemaHandler) -> Any:
 
 AnyTask = Annotated[Task, GetPydanticSchema(_one_of_the_kinds)]
 """A setting that holds a task of any kind in `TASKS`."""
+
+
+class _Alone(Config):
+    task: AnyTask
+
+
+def described(settings: Mapping[str, Any]) -> Task:
+    """Returns the task that a recipe would have, with these keys under [task]."""
+    if "kind" in settings and str(settings["kind"]).lower() not in TASKS:
+        raise unknown("task", str(settings["kind"]), [*TASKS, "a function", "FILE.py:NAME"])
+    return parse(_Alone, {"task": dict(settings)}, "The task").task

@@ -16,6 +16,7 @@ from icl_lens.seeds import seeded
 from icl_lens.tasks.prompts import Prompts
 from icl_lens.tasks.references import solvers
 from icl_lens.tasks.references.algorithm import Algorithm
+from icl_lens.tasks.references.processes import Process, posterior
 from icl_lens.tasks.request import Makers
 from icl_lens.tasks.target import Target
 from icl_lens.tasks.task import SIMPLE_REFERENCES, Task
@@ -87,7 +88,11 @@ class LinearFamily(Task):
         if not self.has_gaussian_weights:
             return super().bayes()
         mean = partial(solvers.bayes, noise=self.noise, weight_variance=self.weight_variance)
-        return Algorithm.linear("bayes", mean)
+        size = self.weight_variance**0.5
+        prior = [Process("linear", 1, (sigma / size) ** 2, size) for sigma in self.noise]
+        # Without noise, enough examples leave the label no density.
+        distribution = partial(posterior, prior=prior) if min(self.noise) else None
+        return replace(Algorithm.linear("bayes", mean), distribution=distribution)
 
     @property
     def best_reference(self) -> str:

@@ -23,7 +23,7 @@ def _split_coordinates(n_nodes: int | None, task: Task, request: Request) -> Tar
         splits = context.latents["splits"][:, :n_nodes]
         return torch.zeros_like(context.x[:, 0]).scatter(1, splits, 1)
 
-    return Target(request.name, of_context, is_latent=True)
+    return Target(request.name, of_context, is_latent=True, settles_answer=False)
 
 
 class Tree(Task):

@@ -87,7 +87,9 @@ def _given_each(x: Points, y: Labels, queries: Points, prior: Sequence[Process])
         means, misfit = (labels * links).sum(1), labels.square().sum((1, 2))
         for one in alike:
             volume = (one.amplitude * factor.diagonal(dim1=1, dim2=2)).log().sum(1)
-            found.append((-misfit / (2 * one.amplitude**2) - volume, means, one.amplitude**2 * left))
+            found.append(
+                (-misfit / (2 * one.amplitude**2) - volume, means, one.amplitude**2 * left)
+            )
     return [torch.stack(part, dim=-1) for part in zip(*found, strict=True)]
 
 

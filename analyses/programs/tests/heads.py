@@ -35,34 +35,32 @@ def head_rows(lenses: AnswerLenses, program: Program, n_prompts: int) -> Iterato
     matches, all of that layer's are ablated, so that the others are its control.
     """
     runner, model = lenses.runner, lenses.runner.model
-    hooks = {i: scores_hook(i) for i in program.layers if i}
-    if not set(hooks.values()) <= set(model.hook_dict):
+    if (heads := model.heads) is None:
         return
     prompts = runner.prompts("heads", n_prompts)
     masked = runner.masked(prompts)
     sees = masked.sees[runner.ks, :-1]
     plain = _varying((masked.x @ masked.x.mT)[:, runner.ks, :-1], sees)
-    kept: dict[int, list[Tensor]] = {layer: [] for layer in hooks}
-    for piece in (prompts[rows] for rows in chunks(len(prompts), len(runner.tokens))):
-        _, cache = model.run_with_cache(piece.x, piece.y, names_filter=list(hooks.values()))
-        for layer, hook in hooks.items():
-            kept[layer].append(cache[hook][:, :, runner.queries].float())
+    pieces = (prompts[rows] for rows in chunks(len(prompts), len(runner.tokens)))
+    kept = torch.cat([heads.values(p.x, p.y, "attn_scores")[:, :, runner.queries] for p in pieces])
+    is_asked = kept[0].isfinite().any(2).any(1).tolist()  # some heads serve only the examples
     for step, (layer, state) in enumerate(
         zip(program.layers, program.states(masked), strict=False)
     ):
         family, rows = program.families[step], list[tuple[Component, Row]]()
-        if layer not in hooks or program.is_idle(step) or not isinstance(family, Rule):
+        here = [i for i, one in enumerate(heads.attention) if one.layer == layer and is_asked[i]]
+        if not here or program.is_idle(step) or not isinstance(family, Rule):
             continue
         own = _varying(family.scores(masked, state, program.table[step])[:, runner.ks], sees)
         for source, positions in sources(runner).items():
-            scores = _varying(torch.cat(kept[layer])[..., positions], sees).transpose(0, 1)
+            scores = _varying(kept[:, here][..., positions].float(), sees).transpose(0, 1)
             rivals = correlation(scores, plain.expand_as(scores)).value.tolist()
             matches = correlation(scores, own.expand_as(scores)).columns("correlation")
-            for head, (row, rival) in enumerate(zip(matches, rivals, strict=True)):
-                rows.append((Component(layer - 1, head), {"source": source, **row, "plain": rival}))
-        heads = list(dict.fromkeys(head for head, _ in rows))
+            for index, row, rival in zip(here, matches, rivals, strict=True):
+                rows.append((heads.attention[index], {"source": source, **row, "plain": rival}))
+        asked = list(dict.fromkeys(head for head, _ in rows))
         is_named = any(abs(row["correlation"]) > HEAD_MATCH for _, row in rows)
-        ablated = _ablated(lenses, program, step, heads, prompts) if is_named else {}
+        ablated = _ablated(lenses, program, step, asked, prompts) if is_named else {}
         for component, row in rows:
             where = {"program": program.name, "layer": layer, "site": component.name}
             yield where | row | ablated.get(component, {})
@@ -93,17 +91,13 @@ def _ablated(
         return torch.cat(list(values), dim=1)
 
     first = prompts[passes[0]]
-    outputs = model.run_with_cache(first.x, first.y, names_filter=heads[0].hook)[1][heads[0].hook]
+    _, outputs = model.run_with_cache(first.x, first.y, names_filter={one.hook for one in heads})
     intact, found = read(), {}
     for head in heads:
-        with model.hooks(fwd_hooks=[head.replaced_by(outputs.mean(0))]):
+        with model.hooks(fwd_hooks=[head.replaced_by(outputs[head.hook].mean(0))]):
             alike = correlation(predicted, centred(read() - intact))
         [found[head]] = alike.columns("ablated", "ablated_")
     return found
-
-
-def scores_hook(layer: int) -> str:
-    return f"blocks.{layer - 1}.attn.hook_attn_scores"
 
 
 def sources(runner: ModelRunner) -> dict[str, list[int]]:

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from icl_lens.models.heads import HOW_HEADS_ARE_FOUND
 from icl_lens.reports.explorer.drawing import Json, View, figure, heat, outline
 from icl_lens.reports.explorer.prompt import prompt_of
 from icl_lens.reports.explorer.state import State
@@ -15,21 +16,19 @@ HOVER = "%{y} attends to %{x}: %{z:.5g}<extra></extra>"
 def view(state: State, workspace: Workspace) -> View:
     model, prompt, tokens = state.model, prompt_of(state), state.tokens
     if (heads := model.heads) is None:
-        return View(
-            f"There is no attention to show: {state.name} is a wrapped module or a language model, "
-            "which exposes only the outputs of its layers."
-        )
-    names = [f"blocks.{block}.attn.hook_pattern" for block in range(model.n_layers)]
-    _, cache = model.run_with_cache(prompt.x, prompt.y, names_filter=names)
-    patterns = torch.stack([cache[name][0, :, : len(tokens), : len(tokens)] for name in names])
-    block, signed = max(0, state.layer - 1), bool((patterns < 0).any())
-    rows = [head.name for head in heads.attention]
-    attended = patterns[:, :, state.token].flatten(0, 1)
+        absent = f"There is no attention to show: {state.name} does not expose its heads."
+        return View(f"{absent} {HOW_HEADS_ARE_FOUND}")
+    patterns = heads.values(*model.checked(prompt.x, prompt.y), "pattern")[0]
+    blocks = sorted({head.block for head in heads.attention})
+    block, signed = min(blocks, key=lambda b: abs(b + 1 - state.layer)), bool((patterns < 0).any())
+    rows, own = [head.name for head in heads.attention], heads.of_block(block)
+    first, attended = rows.index(own[0].name), patterns[:, state.token]
+    hooks = list(dict.fromkeys(head.hook_of("pattern") for head in own))
     overview = figure(
         f"What {tokens[state.token]} attends to, in every head",
         [heat(attended, tokens, rows, signed, hovertemplate=HOVER)],
         *("source token", "head", max(260, 9 * len(rows)), "- head"),
-        shapes=[outline(None, block * heads.per_block, heads.per_block)],
+        shapes=[outline(None, first, len(own))],
     )
     how = (
         "Each row is a token, and shows how much it attends to those it can see. Click a row to "
@@ -37,13 +36,16 @@ def view(state: State, workspace: Workspace) -> View:
     )
     return View(
         how,
-        [_one_block(state, patterns[block], block, signed), overview],
+        [_one_block(state, patterns[first : first + len(own)], block, signed), overview],
         [
             "_, cache = model.run_with_cache(x, y)",
-            f'patterns = cache["pattern", {block}][0, :, :{len(tokens)}, :{len(tokens)}]',
+            f"patterns = torch.cat([cache[name][0] for name in {hooks}])",
+            f"patterns = patterns[:, :{len(tokens)}, :{len(tokens)}]",
             "print(patterns)",
         ],
-        "" if state.layer else "Layer 0 is the embedding and has no heads, so these are layer 1's.",
+        ""
+        if state.layer == block + 1
+        else f"No heads write layer {state.layer}, so these are layer {block + 1}'s.",
     )
 
 

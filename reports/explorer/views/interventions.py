@@ -101,7 +101,7 @@ def _ablate(state: State, prompt: Prompts, workspace: Workspace) -> Change:
     ]
     code.append("hooks = []")
     for one in (one for one in components(model) if one.name in state.ablate):
-        head = "" if one.head is None else f", {one.head}"
+        head = "" if one.head is None else f", {one.index}"
         code.append(f"mean = cache[{one.hook!r}].mean(0)[:{head}]")
         code.append(f"hooks.append(({one.hook!r}, set_to(mean, slice(None){head})))")
     hooks = inspection.ablations(workspace.population(state.name), state.ablate, state.k)

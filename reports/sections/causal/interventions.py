@@ -8,12 +8,12 @@ import pandas as pd
 from matplotlib.colors import Normalize
 
 from icl_lens.analyses.causal import verdicts as analysis
-from icl_lens.analyses.causal.controls import CANNOT_BE_TESTED, TRANSFER_MARGIN
+from icl_lens.analyses.causal.controls import CANNOT_BE_TESTED, NOT_TESTED, TRANSFER_MARGIN
+from icl_lens.analyses.causal.hidden_swaps import HIDDEN_SWAPS
 from icl_lens.analyses.causal.interventions import INTERVENTIONS, N_SWAPPED
 from icl_lens.analyses.causal.verdicts import VERDICTS, XTY_COMES_FIRST, Interventions
 from icl_lens.analyses.decoding.decodability import PLACE
 from icl_lens.analyses.decoding.token_verdicts import TOKEN_VERDICTS
-from icl_lens.analyses.noise.noise_swaps import NOISE_SWAPS
 from icl_lens.reports import canvas
 from icl_lens.reports.canvas import Chart, Plot
 from icl_lens.reports.lead import COMPUTES
@@ -50,11 +50,17 @@ def findings(tables: Tables) -> Iterator[Finding]:
 
 def _use(tables: Tables) -> Iterator[Finding]:
     verdicts, swaps = VERDICTS.of(tables), analysis.swaps_that_count(tables)
+    # Hidden values and per-token targets have swaps and findings of their own.
+    hidden = set(HIDDEN_SWAPS.or_empty(tables)["target"])
+    verdicts = verdicts[~verdicts["target"].isin(hidden)]
     used = verdicts[verdicts["verdict"] == "used"]
     untestable = verdicts[verdicts["use_test"] == CANNOT_BE_TESTED]
     tested = swaps[swaps["use_test"] != CANNOT_BE_TESTED]
-    # The noise level and per-token targets have swaps of their own, which may well show their use.
-    does = "carry the answer" if NOISE_SWAPS.name in tables else "be used by the model"
+    untested = verdicts[
+        verdicts["use_test"].eq(NOT_TESTED).groupby(verdicts["target"]).transform("all")
+    ]
+    untested = untested[untested["verdict"] == "stored"]
+    does = "carry the answer" if hidden else "be used by the model"
     target = "target of a whole prompt" if TOKEN_VERDICTS.name in tables else "target"
     nothing = f"No {target} is shown to {does}."
     if used.empty and len(tested):
@@ -66,9 +72,16 @@ def _use(tables: Tables) -> Iterator[Finding]:
         limit = "A swap at one token misses what is spread over many, or repaired by later layers."
         found = Finding(nothing, evidence, limit, rule=RULE)
         yield found.shown_in("swaps", kind=["swap", "whole_swap"], k=top["k"], layer=top["layer"])
-    elif used.empty and untestable.empty:
+    elif used.empty and untestable.empty and untested.empty and len(verdicts):
         evidence = "Use was not tested: no single token holds a target that a swap could carry."
         yield Finding(nothing, evidence).shown_in("", VERDICTS.name)
+    for target, places in untested.groupby("target"):
+        claim = f"Whether the model uses {label(target)} was {NOT_TESTED}."
+        evidence = (
+            f"A single token holds it at {where(places)}, but we do not know what answer another "
+            "prompt's value of it should bring."
+        )
+        yield Finding(claim, evidence).shown_in("", VERDICTS.name, target=target, verdict="stored")
     for target, places in untestable.groupby("target"):
         claim = f"At {where(places)}, the use of {label(target)} {CANNOT_BE_TESTED}."
         found = Finding(claim, why_untestable(swaps.merge(places[PLACE])))

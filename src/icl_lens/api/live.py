@@ -67,8 +67,8 @@ def target_values(name: Named, model: Source, prompts: Prompts, k: int) -> Tenso
     A per-token target gives [batch, k, output].
     """
     loaded = load(model)
-    in_range("k", [k], 1, prompts.x.shape[1])
     chosen = target(name, loaded.task, loaded.n_points, causal=loaded.layout.is_causal)
+    in_range("k", [k], 1, prompts.x.shape[1] - chosen.sees_query)
     if seems_per_token(chosen, prompts[:N_TRIAL], k):
         warnings.warn(flattening_note(chosen.name), stacklevel=2)
     return chosen(prompts, k)

@@ -27,6 +27,7 @@ def record(
     """Returns what `run.json` holds for work on one model."""
     sizes = {name: getattr(model, name) for name in ("n_layers", "d_model", "n_points")}
     about = {"task": model.task.model_dump(mode="json"), "layout": str(model.layout), **sizes}
+    about |= {"clean_labels": True} if model.task.returns_clean_labels else {}
     return run_record(
         command,
         name=model.name,

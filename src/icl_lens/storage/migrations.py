@@ -12,6 +12,11 @@ from typing import Any
 
 import pandas as pd
 
+NOISE = "noise_level"
+AS_NOISE_SWAPS = {"own": "noise", "donor": "donor_noise"}
+AS_NOISE_SWAPS |= {f"same_value_{end}": f"same_noise_{end}" for end in ("effect", "low", "high")}
+"""What `noise_swaps.csv` calls the columns of `hidden_swaps.csv`."""
+
 
 def trained_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
     """Updates the recipe in a training state.
@@ -43,6 +48,15 @@ def result_table(name: str, table: pd.DataFrame) -> pd.DataFrame:
         n_finished = table.groupby("variant")["seed"].transform("nunique")
         return table.assign(n_seeds=table["n_seeds"].fillna(n_finished))
     return table
+
+
+def result_tables(tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+    """Adds `hidden_swaps` to a folder from when the noise level was the only value to be swapped."""
+    if "noise_swaps" not in tables or "hidden_swaps" in tables:
+        return tables
+    swaps = tables["noise_swaps"].rename(columns={old: new for new, old in AS_NOISE_SWAPS.items()})
+    values = {name: swaps[name].map("{:g}".format) for name in ("own", "donor")}
+    return {**tables, "hidden_swaps": swaps.assign(target=NOISE, **values)}
 
 
 def _parts(row: pd.Series) -> str | None:
