@@ -22,6 +22,7 @@ COMMANDS = {
     "report": "report linear-d8",
     "report-tied": "report tree-d20-tied --k 30 --heads linear",
     "report-wrapped": f"report {EXAMPLES}/encoders/encoders.py:process --n-prompts 3000",
+    "report-gp": "report gp-d3",
     "extract": "extract linear-attention-d8",
     "attribute": "attribute noisy-d20-mixed --k 30 --n-prompts 3000",
     "probe": "probe bottleneck-d4 --targets xty,whitened:1 --n-prompts 3000",
@@ -53,7 +54,7 @@ def run(name: str, device: str, folder: Path) -> bool:
 
 
 def agree(name: str, folder: Path) -> bool:
-    """Prints, for the rows that both devices have, each table's differences that are worth a look."""
+    """Prints the conclusions that differ, and the largest gap between two measurements."""
     from icl_lens.reports.registry import specs
 
     n_same, n_other, largest = 0, 0, (0.0, "no table")

@@ -51,13 +51,14 @@ def task_in_words(model: Mapping[str, Any]) -> str:
     kind = TASKS.get(task["kind"], Task)
     lists = {key: values for key, values in task.items() if isinstance(values, list)}
     settings = task | {key: " or ".join(map(_plain, values)) for key, values in lists.items()}
+    function = kind.description.format(**settings)
     is_clean = kind.knows_clean_labels or model.get("clean_labels")
     levels = [f"{sigma:g}" for sigma in task.get("noise", ()) if sigma]
     noise = f", with label noise of σ = {listing(levels)}" if levels else ""
     is_fixed = task.get("fixed_w") or not kind.labels_any_x
     drawn = f"one of a pool of {task['pool']}" if task.get("pool") else "new"
     return (
-        f"A prompt has up to {n_points - 1} examples (x, y) of {kind.description.format(**settings)}, "
+        f"A prompt has up to {n_points - 1} examples (x, y) of {function}, "
         f"in {task['n_dims']} dimension{'s' if task['n_dims'] > 1 else ''}{noise}. The function "
         f"is {'the same' if is_fixed else drawn} in each prompt, and the model must predict y at "
         f"a further x.{'' if is_clean else AS_GIVEN}"

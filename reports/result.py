@@ -20,6 +20,7 @@ from icl_lens.reports import page, paper, registry
 from icl_lens.reports.canvas import Chart, Plot
 from icl_lens.reports.latex import to_latex
 from icl_lens.storage import folder as stored
+from icl_lens.storage import migrations
 from icl_lens.storage.tables import Tables, to_csv
 from icl_lens.torch_state import torch_defaults
 
@@ -59,9 +60,11 @@ class Result:
 
     @property
     def decided(self) -> dict[str, pd.DataFrame]:
-        """`tables`, with any tables of decisions that an older folder lacks."""
+        """`tables`, with those that follow from them, if an older folder lacks them."""
         is_sweep = MODELS.name in self.tables
-        return with_decisions(self.tables, [] if is_sweep else registry.analyses())
+        return with_decisions(
+            migrations.result_tables(self.tables), [] if is_sweep else registry.analyses()
+        )
 
     @property
     def findings(self) -> list[str]:

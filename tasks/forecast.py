@@ -24,6 +24,12 @@ def is_distribution(output: object) -> bool:
     return all(inspect.getattr_static(output, name, None) is not None for name in MEMBERS)
 
 
+def moment(distribution: Any, name: str) -> Any:
+    """Returns its `mean` or its `variance`, which may be a property, as in torch, or a method."""
+    value = getattr(distribution, name)
+    return value() if callable(value) else value
+
+
 @dataclass(frozen=True)
 class Forecast:
     """A distribution of each prompt's last label, and where the real label fell in it."""
@@ -49,7 +55,7 @@ class Forecast:
             return values.reshape(labels.shape)[:, -1].double()
 
         with blaming(f"The distribution of {owner}"):
-            centre, spread = distribution.mean, distribution.variance
+            centre, spread = moment(distribution, "mean"), moment(distribution, "variance")
             mean, variance = last("mean", centre), last("variance", spread)
             if not (is_sound := (variance > 0) & variance.isfinite()).all():
                 raise InputError(
@@ -83,7 +89,8 @@ class Forecast:
 def _mass(distribution: Any, labels: Tensor, side: int) -> Tensor:
     """Returns the probability on one side of each label. The sum runs over an angle whose tangent
     counts standard deviations, so it reaches heavy tails too."""
-    mean, scale = distribution.mean, distribution.variance.sqrt().reshape(labels.shape)
+    mean = moment(distribution, "mean")
+    scale = moment(distribution, "variance").sqrt().reshape(labels.shape)
     start = ((labels - mean) / scale).atan()
     width, total = (side * math.pi / 2 - start) / N_NODES, torch.zeros_like(labels)
     for node in range(N_NODES):

@@ -6,8 +6,8 @@ from torch import nn
 
 import icl_lens
 from icl_lens.analyses.analysis import Study
+from icl_lens.analyses.causal.hidden_swaps import SWAP_WORKS, HiddenSwaps, swap_hidden
 from icl_lens.analyses.decoding.probing import PROBE_VERDICTS
-from icl_lens.analyses.noise.noise_swaps import NOISE_SWAP_WORKS, NOISE_SWAPS, swap_noise
 from icl_lens.analyses.noise.shrinkage import SHRINKAGE, best_penalties, noise_grid
 from icl_lens.analyses.trees.leaves import FAVOURS_LEAF, LEAVES, attention_to_leaves
 from icl_lens.models.heads import Heads
@@ -61,8 +61,12 @@ def selector(source, task=MIXED):
 
 
 def shown(*pieces):
-    specs = [SHRINKAGE, NOISE_SWAPS, LEAVES, PROBE_VERDICTS]
+    specs = [SHRINKAGE, *HiddenSwaps.tables, LEAVES, PROBE_VERDICTS]
     return icl_lens.Result(assemble("planted", pieces, specs), {})
+
+
+def swap_noise(model, k, seed):
+    return swap_hidden(model, "noise_level", k, seed)
 
 
 def noise_probes(*r2_by_layer):
@@ -105,17 +109,17 @@ def test_the_noise_swap_tells_a_level_that_is_read_from_one_that_is_only_stored(
     control = planted["same_noise_effect"]
     assert (control.abs() < 0.02 + planted["same_noise_high"] - control).all()
     assert planted["whole_move"].min() > 0.1 and planted["matched_effect"].notna().all()
-    working = NOISE_SWAP_WORKS.answers(result.decided)
+    working = SWAP_WORKS.about("noise").answers(result.decided)
     assert all("layer 1" in name for name in working)
     assert ("both ways" in working.values()) == is_read
-    adapts, swapped = result.findings
+    swapped, adapts = result.findings
     assert "rises" in adapts and ("moves" in swapped) == is_read
 
 
 def test_a_swap_that_works_one_way_may_be_damage():
     result = shown(swap_noise(selector(stored), K, 0))
-    swaps = result.tables["noise_swaps"]
-    swaps.loc[swaps["noise"] == NOISY, "effect"] = 0.0
+    swaps = result.tables["hidden_swaps"]
+    swaps.loc[swaps["own"] == str(NOISY), "effect"] = 0.0
     [finding] = result.findings
     assert "at no site both ways" in finding
 
@@ -142,7 +146,7 @@ def test_each_task_gets_its_own_analyses(small):
     def names(model):
         return {kind.__name__ for kind in study(model).analyses} & {
             "Shrinkage",
-            "NoiseSwaps",
+            "HiddenSwaps",
             "Leaves",
         }
 
@@ -204,4 +208,4 @@ def test_the_report_shows_them(small, task, figures):
     result = icl_lens.report(model, heads="linear", k=3, to="zero", n_prompts=200)
     assert figures <= set(result.figures)
     assert all(result.plot(name).axes for name in figures)
-    assert any(word in result.findings[-1] for word in ("noise level", "own leaf"))
+    assert any(word in " ".join(result.findings) for word in ("decoded noise level", "own leaf"))

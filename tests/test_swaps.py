@@ -149,7 +149,7 @@ from test_swaps import attributed
 
 tables = [spec for spec in registry.specs().values() if isinstance(spec, SwapTable)]
 assert {spec.name for spec in tables if "again_effect" in spec.columns} == {
-    "interventions", "token_swaps", "noise_swaps", "cell_swaps"
+    "interventions", "token_swaps", "hidden_swaps", "noise_swaps", "cell_swaps"
 }
 result = attributed(slice(None))
 swaps = result.tables["interventions"].query("kind == 'swap'")

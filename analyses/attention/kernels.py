@@ -19,7 +19,7 @@ from icl_lens.tasks.references.processes import distances
 
 MOST_ROWS = 16
 """Only the attention of the last so many points is scored."""
-LOG_LENGTHS = torch.linspace(-5, 2, 36)
+LOG_LENGTHS = torch.linspace(-5, 2, 71)
 """The lengths that are tried, as logarithms of their ratio to the usual distance between points."""
 PRODUCTS = 0
 POWERS = (1, 2, PRODUCTS)
@@ -75,7 +75,8 @@ def _best(misfits: Float[Tensor, "... length"]) -> Float[Tensor, "..."]:
 
 def kernel_rows(heads: Heads, prompts: Prompts) -> list[Row]:
     """Returns a row for each head. Half of the prompts choose its power and its length. On the
-    others, `value` is the share of its departure from even attention that the kernel explains."""
+    others, `value` is the share of its departure from even attention that the kernel explains. The
+    length is blank if the best lies beyond those that were tried."""
     fitting, scoring = prompts[: len(prompts) // 2], prompts[len(prompts) // 2 :]
     usual = float((fitting.x[:, 0] - fitting.x[:, -1]).square().sum(-1).mean().sqrt())
     tried = usual * LOG_LENGTHS.exp()
@@ -89,6 +90,9 @@ def kernel_rows(heads: Heads, prompts: Prompts) -> list[Row]:
         one.apply(lambda a, b: (b - a) / (b + 1e-12), even).columns("value") for one in left
     ]
     intervals = [one.columns("length", "length_") for one in lengths]
+    for rows, misfit in zip(intervals, misfits, strict=True):
+        for row, best in zip(rows, misfit.value.argmin(-1).tolist(), strict=True):
+            row |= {} if 0 < best < len(tried) - 1 else dict.fromkeys(row)
     better = torch.stack([one.value.amin(-1) for one in misfits[:-1]]).argmin(0).tolist()
     return [
         explained[which][head]

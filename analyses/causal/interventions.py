@@ -32,8 +32,8 @@ INTERVENTIONS = SwapTable(
     donor=Column("text", "What a swap's donor has of its own: `labels`, or `inputs` too"),
     settles_answer=Column(
         "flag or blank",
-        "Whether the swapped target is known to bring the donor's answer, where it is used. If not, "
-        "as for a hidden value or a user's own target, a swap that fails is no test",
+        "Whether the swapped target is known to bring the donor's answer, where it is used. If "
+        "not, as for a hidden value or a user's own target, a swap that fails is no test",
     ),
 )
 

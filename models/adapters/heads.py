@@ -1,4 +1,4 @@
-"""The heads of a user's net: which of its attentions are between a prompt's tokens, and their hooks."""
+"""The heads of a user's net: its calls of attention between tokens, and their hook points."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,8 +28,8 @@ POINTS = ("hook_attn_scores", "hook_pattern", "hook_z")
 
 @dataclass(frozen=True)
 class Attention:
-    """One call of attention between tokens. Its hook points cover all tokens, with nothing for those
-    that take no part.
+    """One call of attention between tokens. Its hook points cover all tokens, and are blank for
+    those that take no part.
 
     Where each cell of a token attends apart, a head's scores and pattern are the mean over cells,
     and a hook that changes one of their entries sets it in every cell.
@@ -81,7 +81,7 @@ def _cut(values: Tensor, rows: tuple[int, int], columns: tuple[int, int]) -> Ten
 
 
 def _by_cell(values: Tensor, batch: int) -> Tensor:
-    """Returns [batch, cell, head, row, column]. With three axes, heads are folded into the first."""
+    """Returns [batch, cell, head, row, column]. With three axes, the first has the heads too."""
     n_heads = values.shape[-3] if values.ndim > 3 else len(values) // batch
     return values.reshape(batch, -1, n_heads, *values.shape[-2:])
 
@@ -159,7 +159,7 @@ def _follows(
     for span, old, new in zip(spans, parts(before), parts(after), strict=True):
         moves = _by_cell((new - old).double().nan_to_num(0), batch).square().sum((1, 2, 4))
         own, must_move = position - _margins(span, n)[0], old is not before.query
-        if 0 <= own < moves.shape[1] and (must_move or moves.any()):
-            if not moves[1, own] > 0 or moves[1, own] < moves.max():
-                return False
+        is_checked = 0 <= own < moves.shape[1] and (must_move or moves.any())
+        if is_checked and not moves[1, own] == moves.max() > 0:
+            return False
     return True

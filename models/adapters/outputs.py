@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from icl_lens.errors import InputError
-from icl_lens.tasks.forecast import is_distribution
+from icl_lens.tasks.forecast import is_distribution, moment
 from icl_lens.user_code import blaming
 
 Route = tuple[Any, ...]
@@ -21,7 +21,7 @@ Route = tuple[Any, ...]
 def _parts(output: Any) -> Mapping[Any, Any]:
     if is_distribution(output):
         with blaming(f"The mean of a {type(output).__name__}"):
-            return {"mean": output.mean}
+            return {"mean": moment(output, "mean")}
     if isinstance(output, Mapping):
         return output
     if isinstance(output, tuple | list):

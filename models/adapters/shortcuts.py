@@ -37,7 +37,7 @@ def without_shortcuts() -> Iterator[None]:
     taken only without gradients or hooks, so one net would have two answers.
 
     A distribution does not check its arguments here. A patch that makes a net overflow must give
-    NaN, as it does with plain answers, and a scale that is not positive is refused where it is used.
+    NaN, as it does with plain answers, and a scale that is not positive is refused elsewhere.
 
     These changes hold for the whole process.
     """

@@ -35,8 +35,8 @@ class Stack(Model):
     def read_out(self, resid: Resid) -> Float[Tensor, "batch position"]:
         """Applies what follows the last layer to a stream."""
 
-    def read_distribution(self, resid: Resid) -> Distribution:
-        """Like `read_out`, for a model that `has_distribution`."""
+    def read_distribution(self, resid: Resid, positions: list[int]) -> Distribution:
+        """Like `read_out` at some positions, for a model that `has_distribution`."""
         raise NotImplementedError
 
     def mask_for(self, length: int) -> Mask:
@@ -47,22 +47,21 @@ class Stack(Model):
         mask[:, max(1, length - 1) :] = -math.inf
         return mask
 
-    def at_answers(self, x: Tensor, y: Tensor, mask: Mask | None = None) -> Resid:
-        """Returns the last layer, at the tokens that answer in one pass."""
+    def last_layer(self, x: Tensor, y: Tensor, mask: Mask | None = None) -> Resid:
         resid = self.embedded(self.layout.tokens(x, y))
         length = resid.shape[1]
         mask = self.mask_for(length) if mask is None else mask[..., :length, :length]
         for block in self.blocks:
             resid, _ = block(resid, mask)
-        return resid[:, self.token_map(x.shape[1] - 1).answers]
+        return resid
 
     def compute(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.read_out(self.at_answers(x, y))
+        return self.read_out(self.last_layer(x, y))[:, self.token_map(x.shape[1] - 1).answers]
 
     def distribution(self, x: Tensor, y: Tensor) -> Distribution:
         if not self.has_distribution:
             super().distribution(x, y)
-        return self.read_distribution(self.at_answers(x, y))
+        return self.read_distribution(self.last_layer(x, y), self.token_map(x.shape[1] - 1).answers)
 
     def answer(self, x: Tensor, y: Tensor, queries: Tensor) -> Tensor:
         if self.has_hooks():

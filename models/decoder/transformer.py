@@ -75,8 +75,8 @@ class Transformer(Stack):
         output: Tensor = self.unembed(self.ln_final(resid))
         return (output[..., 0] / 2).tanh() if self.arch.logits else output[..., 0]
 
-    def read_distribution(self, resid: Resid) -> Distribution:
-        mean, spread = self.unembed(self.ln_final(resid)).float().unbind(-1)
+    def read_distribution(self, resid: Resid, positions: list[int]) -> Distribution:
+        mean, spread = self.unembed(self.ln_final(resid))[:, positions].float().unbind(-1)
         return Normal(mean, softplus(spread) + LEAST_SPREAD, validate_args=False)
 
     def embedded(self, tokens: Tensor, positions: Tensor | None = None) -> Resid:

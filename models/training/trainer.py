@@ -103,28 +103,31 @@ class Trainer:
         masks[: int(len(masks) * self._done / fraction)] = self.model.mask
         return masks
 
-    def _at_answers(self, prompts: Prompts) -> Resid:
+    def _last_layer(self, prompts: Prompts) -> tuple[Resid, list[int]]:
+        """Returns it, with the positions that answer."""
         x, y, k = prompts.x, prompts.y, -(self.recipe.training.n_queries or 1)
         if k == -1:
-            return self.model.at_answers(x, y, self._mask())
-        return self.model.restarts.at_queries(x[:, :k], y[:, :k], x[:, k:])[-1]
+            return self.model.last_layer(x, y, self._mask()), self.model.token_map(
+                prompts.k
+            ).answers
+        return self.model.restarts.at_queries(x[:, :k], y[:, :k], x[:, k:])[-1], list(range(-k))
 
     def advance(self, prompts: Prompts) -> Tensor:
         """Takes one step, and returns its squared error against clean labels, over all answers.
 
-        That is also what it lowers, unless the model has a distribution. It then lowers the negative
-        log-likelihood of the labels with their noise.
+        That is also what it lowers, unless the model has a distribution. It then lowers the
+        negative log-likelihood of the labels with their noise.
         """
         model, kind = self.model, self.model.device.type
         with torch.autocast(kind, torch.bfloat16) if self.in_bfloat16 else nullcontext():
-            resid = self._at_answers(prompts)
-            predictions, asked = model.read_out(resid), slice(-resid.shape[1], None)
-        weights = torch.arange(1, resid.shape[1] + 1).to(prompts.y)
+            resid, positions = self._last_layer(prompts)
+            predictions, asked = model.read_out(resid)[:, positions], slice(-len(positions), None)
+        weights = torch.arange(1, len(positions) + 1).to(prompts.y)
         weights = weights ** ((model.layout.is_causal and self.recipe.training.late_weight) or 0)
         squares = (predictions - prompts.clean[:, asked]).square() * weights / weights.mean()
         loss = error = squares.mean() / self.recipe.task.error_scale
         if model.has_distribution:
-            surprise = -model.read_distribution(resid).log_prob(prompts.y[:, asked])
+            surprise = -model.read_distribution(resid, positions).log_prob(prompts.y[:, asked])
             loss = (surprise * weights).mean() / weights.mean()
         self.model.zero_grad()
         torch.autograd.backward(loss)

@@ -1,4 +1,4 @@
-"""Encoders that estimate a hidden value of a Gaussian process, and solve with it or only seem to."""
+"""Encoders that estimate a process's length or noise, and solve with it or only seem to."""
 
 import random
 from typing import Literal, get_args
@@ -22,8 +22,8 @@ ESTIMATES_AT = 1
 
 
 class ProcessNet(nn.Module):
-    """Its rotated stream has the slots [x, y, spare, answer, estimate]. Layer 1 writes the posterior
-    mean of the value's logarithm, at the query or at every token, and layer 2 writes the answer."""
+    """Its rotated stream has the slots [x, y, spare, answer, estimate]. Layer 1 writes the mean
+    of the value's logarithm given the examples, at the query or at every token. Layer 2 answers."""
 
     def __init__(self, task: GaussianProcess, kind: Kind, everywhere: bool, seed: int) -> None:
         super().__init__()

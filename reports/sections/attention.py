@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -27,12 +28,17 @@ def findings(tables: Tables) -> Iterator[Finding]:
         yield found.decided_by(IS_HEAD.about(KERNEL)).shown_in("components", score=KERNEL)
 
 
+def _length(row: Any) -> str:
+    ends = row["length"], row["length_low"], row["length_high"]
+    return f"length {precise(*ends, 2)}; " if pd.notna(row["length"]) else ""
+
+
 def _kernels(rows: pd.DataFrame, named: list[str]) -> Finding:
     rows = rows.sort_values("value", ascending=False, kind="stable")
     best = rows[rows["site"].isin(named)][:MOST_NAMED] if named else rows[:1]
     parts = [
-        f"{with_interval({**row, 'r2': row['value']}, 'r2')} of {row['site']} (length "
-        f"{precise(row['length'], row['length_low'], row['length_high'], 2)}; a softmax of "
+        f"{with_interval({**row, 'r2': row['value']}, 'r2')} of {row['site']} ("
+        f"{_length(row)}a softmax of "
         f"products explains {fixed(row['products_r2'])})"
         for row in best.to_dict("records")
     ]

@@ -159,4 +159,4 @@ def read_tables(
         warnings.warn(
             f"{path} has changed since it was written, and is read as it is now.", stacklevel=2
         )
-    return migrations.result_tables(tables)
+    return tables

@@ -51,7 +51,7 @@ def result_table(name: str, table: pd.DataFrame) -> pd.DataFrame:
 
 
 def result_tables(tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
-    """Adds `hidden_swaps` to a folder from when the noise level was the only value to be swapped."""
+    """Adds `hidden_swaps` to a folder from when only the noise level was swapped."""
     if "noise_swaps" not in tables or "hidden_swaps" in tables:
         return tables
     swaps = tables["noise_swaps"].rename(columns={old: new for new, old in AS_NOISE_SWAPS.items()})
