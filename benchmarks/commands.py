@@ -1,5 +1,6 @@
 """Whole commands, against one pass of GPT-2."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -64,6 +65,21 @@ def probe(folder: Path) -> Rows:
 
 def tree_report(folder: Path) -> Rows:
     return _whole(folder, "report tree-d20-tied", "20 passes, 4 GB")
+
+
+def gp_report(folder: Path) -> Rows:
+    return _whole(folder, "report gp-d3", "10 passes")
+
+
+def nanoace(folder: Path) -> Rows:
+    """Its weights are not shipped, so this runs only if NANOACE names them."""
+    if "NANOACE" not in os.environ:
+        print("nanoace is skipped. Set NANOACE to the path of its weights.")
+        return
+    model = f"{EXAMPLES}/nanoace/nanoace.py:mixed"
+    baseline, ran = one_pass(), process(COMMAND, "report", model, "--k", 12, "-o", folder)
+    work = "`report` on nanoACE, at k = 12"
+    yield timed(work, ran.seconds, baseline, PASS, "20 passes, 4 GB", ran.memory)
 
 
 def sweep(folder: Path) -> Rows:

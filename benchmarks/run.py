@@ -22,7 +22,10 @@ ROOT = Path(__file__).parents[1]
 PAGE, OUT = ROOT / "docs/benchmarks.md", ROOT / "out/bench"
 TABLES = {
     "commands": {
-        "commands": ["start_up", "report", "extract", "long_encoder", "probe", "tree_report"]
+        "commands": [
+            *("start_up", "report", "extract", "long_encoder", "probe"),
+            *("tree_report", "gp_report", "nanoace"),
+        ]
     },
     "explorer": {"browsing": ["explorer"]},
     "probes": {"probing": ["linear_probes", "mlp_probes", "single_positions"]},
@@ -86,7 +89,7 @@ if __name__ == "__main__":
     old, machine = PAGE.read_text(), this_machine()
     lines = {name: re.findall(rf"(?m)^\| `{name}` \|.*", old) for name in HOMES}
     for name in asked or HOMES:
-        lines[name] = [as_line([f"`{name}`", *row]) for row in measure(name)]
+        lines[name] = [as_line([f"`{name}`", *row]) for row in measure(name)] or lines[name]
     if not asked or machine in old:
         tables = {
             table: as_table(

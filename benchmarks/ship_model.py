@@ -18,6 +18,7 @@ from icl_lens.models.tied.architecture import TiedArchitecture
 from icl_lens.seeds import seeded
 from icl_lens.stats.estimate import Estimate
 from icl_lens.storage.files import to_json, write_files
+from icl_lens.tasks.functions.gp import GaussianProcess
 from icl_lens.tasks.functions.tree import Tree
 from icl_lens.tasks.references.named import algorithm
 from icl_lens.tasks.shifts import shift
@@ -30,12 +31,14 @@ def measures(model: icl_lens.Model, task: Task) -> dict[str, Tensor]:
     """Each prompt's squared error or distance."""
     k = model.n_points - 1
     prompts = task.sample(N_PROMPTS, model.n_points, seeded(0, "card"))
-    if not model.layout.is_causal:  # trained at one k
-        return {
-            f"mse at k = {k}": (
-                last_answer(model, prompts.x, prompts.y) - prompts.clean[:, k]
-            ).square()
-        }
+    if not model.layout.is_causal:  # each k would take a pass of its own
+        last = last_answer(model, prompts.x, prompts.y)
+        found = {f"mse at k = {k}": (last - prompts.clean[:, k]).square()}
+        if isinstance(task, GaussianProcess):
+            best = task.bayes().answer(prompts.x[:, :k], prompts.y[:, :k], prompts.x[:, k:])[:, 0]
+            found[f"bayes's mse at k = {k}"] = (best - prompts.clean[:, k]).square()
+            found[f"SPD to bayes at k = {k}"] = (best - last).square()
+        return found
     ours = model.predict(prompts.x, prompts.y)
     ks = [task.n_dims, k] if model.d_cell and not isinstance(task, Tree) else [k]
     found = {f"mse at k = {i}": (ours - prompts.clean)[:, i].square() for i in ks}
@@ -78,6 +81,8 @@ def describe(task: Task) -> str:
         return f"tree of depth {task.depth}, {task.thresholds} thresholds"
     noise = f", σ = {' or '.join(f'{sigma:g}' for sigma in task.noise)}"
     fixed = ", w fixed" if getattr(task, "fixed_w", False) else ""
+    if isinstance(task, GaussianProcess):
+        return f"Gaussian process, length {' or '.join(f'{v:g}' for v in task.length)}{noise}"
     return task.kind + fixed + (noise if task.is_noisy else "")
 
 
