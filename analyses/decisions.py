@@ -41,7 +41,7 @@ class Decision:
 
     def answers(self, tables: Tables, model: str | None = None) -> dict[str, str]:
         """Returns the answers by subject, in order. It is empty if nothing was decided."""
-        rows = self._rows(tables)
+        rows = self.rows(tables)
         rows = rows[(rows["subject"] != NOTHING) & ((rows["model"] == model) | (model is None))]
         return dict(zip(rows["subject"], rows["answer"], strict=True))
 
@@ -51,8 +51,8 @@ class Decision:
 
     def rule(self, tables: Tables) -> str:
         """Returns the rule by which it was decided, or an empty string if it was not."""
-        return "; ".join(self._rows(tables)["rule"].unique())
+        return "; ".join(self.rows(tables)["rule"].unique())
 
-    def _rows(self, tables: Tables) -> pd.DataFrame:
+    def rows(self, tables: Tables) -> pd.DataFrame:
         table = DECISIONS.or_empty(tables)
         return table[table["question"] == self.question]

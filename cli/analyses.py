@@ -20,10 +20,9 @@ EXPERIMENTS = "spd, ilwd, algorithm-selection, probes, newton, gd++, shifts or t
 
 
 def show(result: "Result") -> None:
-    for question, answer in (result.summary if result.has_page else {}).items():
-        typer.echo(f"{question}\n    {answer}\n")
-    for finding in result.findings:
-        typer.echo(f"• {finding}")
+    from icl_lens.reports.terminal import print_result
+
+    print_result(result)
     for note in result.run.get("notes", []):
         typer.echo(f"Note: {note}", err=True)
     typer.echo(f"\nWrote {result.folder}{os.sep + 'report.html' if result.has_page else ''}")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import icl_lens
-from icl_lens.cli.options import names
+from icl_lens.cli.options import names, numbers
 from icl_lens.errors import InputError
 from icl_lens.storage.files import checksum
 from icl_lens.storage.ownership import Ledger
@@ -44,8 +44,20 @@ def figure(
 
 def table(
     folder: Folder,
-    name: Annotated[str | None, typer.Argument(help="By default, the main table.")] = None,
+    name: Annotated[str | None, typer.Argument(help="A table, or a figure for its table.")] = None,
     columns: Annotated[str | None, typer.Option(help="Those to keep, in order.")] = None,
+    rows: Annotated[
+        list[str] | None, typer.Option(help="Those to keep, as in k=8,16. It may be repeated.")
+    ] = None,
 ) -> None:
     """Print a table as LaTeX."""
-    typer.echo(icl_lens.load_result(folder).latex(name, columns=names(columns)), nl=False)
+    wanted: dict[str, list[object]] = {}
+    for column, is_split, values in (one.partition("=") for one in rows or ()):
+        if not is_split:
+            raise InputError(f"--rows takes a column and its values, as in k=8,16; got '{column}'.")
+        chosen = (
+            numbers("--rows", values) if column.strip() in ("k", "layer") else values.split(",")
+        )
+        wanted.setdefault(column.strip(), []).extend(chosen or [None])
+    text = icl_lens.load_result(folder).latex(name, columns=names(columns), rows=wanted)
+    typer.echo(text, nl=False)

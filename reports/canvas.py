@@ -1,7 +1,8 @@
 """The theme, and the marks that figures share. Nothing here touches pyplot's global state."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ WIDTH, DPI = 10.0, 150
 R2_COLOURS, SIGNED_COLOURS = "mako_r", "vlag"
 MOST_ANNOTATED = 130
 IN_A_CELL = "in a cell"
-"""The gid of text that may be turned or dropped where its cell of a grid is too small."""
+"""The gid of text that may be broken or turned where its cell of a grid is too small."""
 QUICK_PNG: Any = {"pil_kwargs": {"compress_level": 3}}  # 3% larger than the default, 6
 PLACING_TABLES = ("GDEF", "GPOS", "GSUB", "MATH", "kern")
 MARKERS = "osD^vP<X>*"
@@ -43,6 +44,11 @@ class Plot(Figure):
             self._lay_out(dpi)
             self.savefig(buffer, format=kind, dpi=dpi, **(QUICK_PNG if kind == "png" else {}))
         return buffer.getvalue()
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        """Embeds TrueType fonts. matplotlib's default is Type 3, which many journals refuse."""
+        with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+            super().savefig(*arguments, **options)
 
     def _lay_out(self, dpi: int) -> None:
         """Places the panels once for all formats, and removes the layout engine. While a figure
@@ -130,7 +136,7 @@ def theme(for_paper: bool = False) -> AbstractContextManager[None]:
         style |= dict.fromkeys(["font.size", "axes.labelsize", "axes.titlesize"], 8)
         style |= dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.fontsize"], 7)
         style |= dict.fromkeys(["xtick.major.size", "ytick.major.size"], 3)
-    return matplotlib.rc_context(style | {"pdf.fonttype": 42})
+    return matplotlib.rc_context(style)
 
 
 def panels(
@@ -144,7 +150,7 @@ def panels(
     heights = [height * rows * ratio / sum(ratios) for ratio in ratios]
     width, across = max(WIDTH, 1.8 * columns), columns
     if sheet.width:
-        narrowest = 1.6 if rows * columns > 4 else 2.1  # many must still fit on a page
+        narrowest = 1.6 if rows * columns + bool(banner) > 4 else 2.1  # many must still fit on a page
         width, across = sheet.width, max(1, min(columns, int(sheet.width / narrowest)))
         heights = [max(1.5, min(h, narrowest)) if columns > 1 else 1.15 * h for h in heights]
     lines = -(-columns // across)
@@ -216,6 +222,13 @@ def band(
     ax.xaxis.set_major_locator(MaxNLocator(nbins="auto", integer=True, min_n_ticks=1))
 
 
+def floor(ax: Axes, places: pd.DataFrame) -> None:
+    """Shades what lies below each layer's highest floor."""
+    layers, floors = places.sort_values("layer")[["layer", "floor_r2"]].astype(float).T.to_numpy()
+    shade = {"facecolor": (GREY, 0.14), "edgecolor": (GREY, 0.5), "linewidth": 0.5}
+    ax.fill_between(layers, -1, floors, label="below the highest floor", zorder=0, **shade)
+
+
 def ranked(ax: Axes, table: pd.DataFrame, value: str, smallest: float) -> None:
     """Draws a dot, an interval and a number for each `name`, the least on top, on a log scale."""
     table = table.sort_values(value, ascending=False, kind="stable")
@@ -251,11 +264,24 @@ def heat(ax: Axes, grid: pd.DataFrame, norm: Normalize, colours: Any, words: Any
             is_dark = np.dot(mesh.to_rgba(value)[:3], (0.3, 0.6, 0.1)) < 0.5
             write(ax, column + 0.5, row + 0.5, words.iloc[row, column], is_dark)
     for axis, names, most in ((ax.xaxis, grid.columns, 34), (ax.yaxis, grid.index, 17)):
-        every = -(-len(names) // most)
-        axis.set_ticks(np.arange(0, len(names), every) + 0.5, names[::every])
+        kept = thinned(names, -(-len(names) // most) if is_a_sequence(names) else 1)
+        axis.set_ticks(np.add(kept, 0.5), names[kept])
         axis.set_label_text(names.name or "")
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0, bottom=False, left=False)
+
+
+def is_a_sequence(names: Iterable[object]) -> bool:
+    """Returns whether they are numbers or tokens, so that a reader can fill in any left out."""
+    return all(re.fullmatch(r"[xyH]?[0-9]+", str(name)) for name in names)
+
+
+def thinned(names: Sequence[object], every: int) -> list[int]:
+    """Returns the indices of ticks that are `every` apart. Where x and y tokens take turns, they
+    are an odd number apart and end at the query, so that both kinds are named."""
+    if [str(name)[0] for name in names[:2]] == ["x", "y"]:
+        return list(range(len(names) - 1, -1, -(every | 1)))[::-1]
+    return list(range(0, len(names), every))
 
 
 def write(ax: Axes, x: float, y: float, words: object, is_dark: bool, size: float = 7) -> None:

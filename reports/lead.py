@@ -38,7 +38,7 @@ def conditions(run: Mapping[str, Any]) -> Iterator[str]:
     for part in (settings, settings.get("compare"), settings.get("analysis")):
         given |= {name: value for name, value in (part or {}).items() if value is not None}
     if given.get("inputs"):
-        yield f"x is drawn from the distribution “{given['inputs']}”."
+        yield f"x is drawn from “{given['inputs']}”."
     if given.get("shift", "none") != "none":
         yield f"Scores are under the shift {given['shift']}."
     if "model" in run and given.get("noise") not in (None, run["model"]["task"].get("noise")):

@@ -56,6 +56,8 @@ def label(name: str) -> str:
     return ", then ".join(LABELS.get(rule, rule) for rule in name.split(" + "))
 
 
+IN_PROSE = {name: f"the {name}" for name in ("length", "kernel", "amplitude")}
+IN_PROSE |= {"variance": "the predictive variance", "noise_level": "the noise level"}
 FORMULAS = {"Xᵀy": r"$X^\top y$", "XᵀX": r"$X^\top X$", "R²": "$R^2$"}
 ARGUMENTS = {
     **dict.fromkeys(["ridge", "logistic", "lda", "w_ridge", "whitened", "residual"], r"\lambda"),
@@ -93,6 +95,11 @@ def typeset(name: str) -> str:
 def algorithm_label(name: str) -> str:
     """Returns a reference algorithm's label. An iteration's bare name means a single step."""
     return f"one step of {label(name)}" if name in FAMILIES else label(name)
+
+
+def in_prose(target: str) -> str:
+    """Returns a target's label, with an article if it is a plain word of ours."""
+    return IN_PROSE.get(target, label(target))
 
 
 def role_label(role: str) -> str:

@@ -10,16 +10,17 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from icl_lens.reports.canvas import Chart
-from icl_lens.reports.lead import conditions, lead
+from icl_lens.reports.finding import Finding
+from icl_lens.reports.layers import NOTHING, READING, TITLES, LayerTable
+from icl_lens.reports.lead import HOW_SURE, conditions, lead
 from icl_lens.reports.presenter import Presenter
 from icl_lens.reports.references import cited_in
 from icl_lens.reports.registry import shown
 from icl_lens.reports.terms import TERMS, linked
-from icl_lens.reports.wording import Finding
 from icl_lens.stats.estimate import N_RESAMPLES
 from icl_lens.storage.tables import Tables
 
-ROWS_SHOWN, ROWS_BEHIND = 12, 40
+ROWS_SHOWN = 12
 INTERVALS = (
     f"Unless stated otherwise, intervals are 95% {{}} intervals from {N_RESAMPLES} resamples of "
     "the scoring prompts (Efron, 1979). They cover the draw of those prompts, and not the fitting "
@@ -38,32 +39,21 @@ _TEMPLATES.filters["base64"] = lambda data: base64.b64encode(
 _TEMPLATES.filters["setting"] = lambda v: (
     v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)
 )
-# pandas escapes the cells, so the templates mark this as safe.
-_TEMPLATES.filters["preview"] = lambda table, n=ROWS_SHOWN: table.head(n).to_html(
+# pandas escapes the cells, so the templates mark these as safe.
+_TEMPLATES.filters["preview"] = lambda table: _TEMPLATES.filters["whole"](table.head(ROWS_SHOWN))
+_TEMPLATES.filters["whole"] = lambda table: table.to_html(
     index=False, na_rep="", border=0, float_format="{:.4g}".format
 )
-
-
-def findings_of(
-    presenter: Presenter, tables: Tables, own: Sequence[Chart] = ()
-) -> Iterator[Finding]:
-    """Yields a section's findings, each with its figure, its table and the rules that it used.
-
-    `own` is the section's charts, if the caller has them already.
-    """
-    first = next((chart.name for chart in own or presenter.charts(tables)), "")
-    for one in presenter.findings(tables):
-        used = one.decision.rule(tables) if one.decision else ""
-        yield replace(
-            one,
-            figure=one.figure or first,
-            table=one.table if one.table in tables else presenter.tables[0].name,
-            rule=one.rule or (used and f"The rule: {used}."),
-        )
+_TEMPLATES.globals |= {"titles": TITLES, "nothing": NOTHING, "reading": READING}
 
 
 def findings(tables: Tables) -> list[Finding]:
-    return [finding for one in shown(tables) for finding in findings_of(one, tables)]
+    return [finding for one in shown(tables) for finding in one.findings(tables)]
+
+
+def layer_table(found: Sequence[Finding], run: Mapping[str, Any]) -> LayerTable:
+    """Returns the table of layers, which is empty unless the run is about one model."""
+    return LayerTable.of(found, run["model"]["n_layers"]) if "model" in run else LayerTable([], [])
 
 
 def charts(tables: Tables) -> dict[str, Chart]:
@@ -77,8 +67,9 @@ def _charts(presenter: Presenter, tables: Tables) -> Iterator[Chart]:
         yield replace(chart, data=data)
 
 
-def bottom_line(tables: Tables, run: Mapping[str, Any]) -> dict[str, str]:
-    return lead(run, (one.lead(tables) for one in shown(tables)))
+def bottom_line(tables: Tables, run: Mapping[str, Any], found: Sequence[Finding]) -> dict[str, str]:
+    doubts = ({HOW_SURE: finding.headline} for finding in found if finding.is_doubt)
+    return lead(run, [*(one.lead(tables) for one in shown(tables)), *doubts])
 
 
 def methods(tables: Tables, run: Mapping[str, Any]) -> str:
@@ -95,44 +86,43 @@ def report_page(
     tables: Tables, run: Mapping[str, Any], files: Files, to_come: Sequence[str] = ()
 ) -> str:
     """Returns the page. `files` holds tables and figures by path; other figures are left out."""
-    parts = [(one, list(_charts(one, tables))) for one in shown(tables)]
-    drawn = {c.name: c for _, own in parts for c in own if f"figures/{c.name}.png" in files}
-    sections = [
-        {
-            "title": one.title,
-            "findings": [(f, _evidence(f, tables)) for f in findings_of(one, tables, own)],
-            "charts": [chart for chart in own if chart.name in drawn],
-            "abreast": one.abreast(tables),
-        }
-        for one, own in parts
-    ]
+    sections, found = list[dict[str, Any]](), list[Finding]()
+    for one in shown(tables):
+        own = list(one.findings(tables))
+        sections.append(
+            {
+                "title": one.title,
+                "findings": list(enumerate(own, start=len(found))),
+                "charts": [c for c in _charts(one, tables) if f"figures/{c.name}.png" in files],
+                "abreast": one.abreast(tables),
+            }
+        )
+        found += own
+    linked_to = {name for finding in found for name in finding.figures}
+    for section in sections:  # figures that no finding points to are folded, if there are others
+        first = [chart for chart in section["charts"] if chart.name in linked_to]
+        section["folded"] = [chart for chart in section["charts"] if first and chart not in first]
+        section["charts"] = first or section["charts"]
+    drawn = [chart.name for one in sections for chart in (*one["charts"], *one["folded"])]
     paragraph = methods(tables, run)
     return _TEMPLATES.get_template("report.html").render(
         run=run,
         tables=tables,
         files=files,
         to_come=to_come,
-        lead=bottom_line(tables, run),
+        lead=bottom_line(tables, run, found),
+        layers=layer_table(found, run),
         sections=[s for s in sections if s["findings"] or s["charts"]],
         numbers={name: number for number, name in enumerate(drawn, start=1)},
         glossary=[(term, meaning) for term, (_, meaning) in TERMS.items()],
         terms=[term for one in shown(tables) for term in one.terms(tables).items()],
         methods=paragraph,
         references=cited_in(paragraph),
-        n_behind=ROWS_BEHIND,
     )
 
 
-def _evidence(finding: Finding, tables: Tables) -> pd.DataFrame:
-    """Returns the rows that a finding rests on."""
-    table = tables[finding.table]
-    for column, value in finding.rows.items():
-        if column in table:
-            table = table[table[column].isin(value if isinstance(value, list) else [value])]
-    return table.dropna(axis=1, how="all")
-
-
-def notebook_view(tables: Tables, table: pd.DataFrame, chart: Chart) -> str:
+def notebook_view(tables: Tables, run: Mapping[str, Any], table: pd.DataFrame, chart: Chart) -> str:
+    found, picture = findings(tables), chart.draw().render("png")
     return _TEMPLATES.get_template("notebook.html").render(
-        findings=findings(tables), table=table, chart=chart, picture=chart.draw().render("png")
+        findings=found, layers=layer_table(found, run), table=table, chart=chart, picture=picture
     )

@@ -1,29 +1,21 @@
 """A figure, or one panel of it, at a paper's width or in a user's own axes."""
 
-import textwrap
-from itertools import pairwise
+import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
-from matplotlib.text import Text
-from matplotlib.ticker import FixedLocator, FuncFormatter, NullFormatter
+from matplotlib.transforms import ScaledTranslation
 
 from icl_lens.errors import InputError, in_range
-from icl_lens.reports.canvas import (
-    IN_A_CELL,
-    Chart,
-    Plot,
-    Sheet,
-    legend_below,
-    legend_entries,
-    theme,
-)
+from icl_lens.reports.canvas import Chart, Plot, Sheet, legend_below, legend_entries, theme
+from icl_lens.reports.fitting import DoesNotFit, fit, fit_panel
 
 WIDTHS = {"column": 3.25, "page": 6.75}
-SMALLEST_TYPE = 7
-LETTERS_PER_INCH = 15
+WIDER = (*WIDTHS, 8, 10, 14, 20)
+"""The widths that are tried for a figure that does not fit."""
 
 
 def inches(width: str | float) -> float:
@@ -43,7 +35,7 @@ def titles(chart: Chart) -> list[str]:
 
 
 def at_width(chart: Chart, width: float) -> Plot:
-    return _fitted(_whole(chart, width)[0])
+    return _fitted(lambda size: _whole(chart, size)[0], chart.name, width, "draw one panel")
 
 
 def one_panel(chart: Chart, number: int | None, width: float, ax: Axes | None = None) -> Any:
@@ -55,21 +47,78 @@ def one_panel(chart: Chart, number: int | None, width: float, ax: Axes | None = 
     if number is None and len(drawn) > 1:
         raise InputError(f"'{chart.name}' has {len(drawn)} panels. Choose one, from 1, by panel=.")
     [number] = in_range("panel", [1 if number is None else number], 1, len(drawn))
-    index, original = list(drawn.items())[number - 1]
+    draw = partial(_draw_panel, chart, *list(drawn.items())[number - 1])
+
+    def alone(size: float) -> Plot:
+        figure = Plot(figsize=(size, min(0.72 * size, 3.2)), layout="constrained")
+        draw(figure.add_subplot(), size)
+        return legend_below(figure)
+
+    if ax is None:
+        return _fitted(alone, chart.name, width, "print its table")
     with theme(for_paper=True):
-        figure = Plot(figsize=(width, min(0.72 * width, 3.2)), layout="constrained")
-        own = ax or figure.add_subplot()
-        chart.draw(Sheet(width, {index: own}))
-        for name in ("xscale", "yscale"):
-            if (scale := getattr(original, f"get_{name}")()) == "log":
-                own.set(**{name: scale})
-        own.set(xlim=original.get_xlim(), xlabel=original.get_xlabel())
-        own.set(ylim=original.get_ylim(), ylabel=original.get_ylabel())
-        if ax is None:
-            legend_below(figure)
-        elif entries := legend_entries([ax]):
-            ax.legend(entries.values(), entries.keys())
-    return _fitted(figure) if ax is None else ax.get_figure()
+        draw(ax, width)
+        try:
+            if fit_panel(ax) * ax.figure.dpi > ax.bbox.height:
+                raise DoesNotFit("it would be too low to read")
+        except DoesNotFit as reason:
+            warnings.warn(f"In axes of this size, {reason}. Make them larger.", stacklevel=3)
+        _legend_under(ax)
+    return ax.get_figure()
+
+
+def _draw_panel(chart: Chart, index: int, original: Axes, ax: Axes, width: float) -> None:
+    chart.draw(Sheet(width, {index: ax}))
+    for name in ("xscale", "yscale"):
+        if (scale := getattr(original, f"get_{name}")()) == "log":
+            ax.set(**{name: scale})
+    ax.set(xlim=original.get_xlim(), xlabel=original.get_xlabel())
+    ax.set(ylim=original.get_ylim(), ylabel=original.get_ylabel())
+
+
+def _legend_under(ax: Axes) -> None:
+    """Sets the key below a user's axes. Unless their figure lays itself out, the axes give up the
+    room for it."""
+    if not (entries := legend_entries([ax])):
+        return
+    figure: Any = ax.get_figure()
+    labels = ax.xaxis.get_tightbbox() or ax.bbox
+    drop = ScaledTranslation(0, (labels.y0 - ax.bbox.y0) / figure.dpi, figure.dpi_scale_trans)
+    place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "columnspacing": 1}
+    for columns in range(len(entries), 0, -1):
+        legend = ax.legend(
+            entries.values(), entries, ncols=columns, bbox_transform=ax.transAxes + drop, **place
+        )
+        if (size := legend.get_window_extent()).width <= ax.bbox.width:
+            break
+    if figure.get_layout_engine() is None:
+        box = ax.get_position()
+        share = min(0.5, (labels.y0 - size.y0) / ax.bbox.height)
+        ax.set_position((box.x0, box.y0 + share * box.height, box.width, (1 - share) * box.height))
+        ax.set_in_layout(True)  # set_position takes it out, and `tight_layout` may yet be called
+
+
+def _fitted(draw: Callable[[float], Plot], name: str, width: float, otherwise: str) -> Plot:
+    """Returns the figure at `width`, or raises with the next width at which it loses nothing."""
+
+    def attempt(size: float) -> Plot | DoesNotFit:
+        with theme(for_paper=True), warnings.catch_warnings():
+            warnings.filterwarnings("error", "constrained_layout not applied")
+            try:
+                return fit(draw(size))
+            except UserWarning:
+                return DoesNotFit("its labels would leave no room for its panels")
+            except DoesNotFit as reason:
+                return reason
+
+    if isinstance(outcome := attempt(width), Plot):
+        return outcome
+    wider = (one for one in WIDER if inches(one) > width)
+    works = next((one for one in wider if isinstance(attempt(inches(one)), Plot)), None)
+    advice = (
+        f"Use the width {works}, or {otherwise}" if works else f"No width works, so {otherwise}"
+    )
+    raise InputError(f"'{name}' does not fit a width of {width:g} inches: {outcome}. {advice}.")
 
 
 def _whole(
@@ -80,70 +129,10 @@ def _whole(
     for (row, column), ax in np.ndenumerate(sheet.grid):
         if width and ax.axison:
             below = (other.get_xlabel() for other in sheet.grid[row:, column])
-            ax.set_xlabel(next(filter(None, below), ""))
+            if is_for_one or sheet.grid.shape[1] > 1:  # a single column stays as it is
+                ax.set_xlabel(next(filter(None, below), ""))
             ax.tick_params(labelbottom=True)
             if is_for_one or ax.get_subplotspec().is_first_col():
                 ax.set_ylabel(ax.get_ylabel() or sheet.grid[row, 0].get_ylabel())
     every = enumerate(dict.fromkeys(sheet.grid.flat))
     return figure, {index: ax for index, ax in every if ax.axison}
-
-
-def _fitted(figure: Plot) -> Plot:
-    """Makes the text fit: wraps titles, thins ticks, and turns or drops a heat map's numbers."""
-    with theme(for_paper=True):
-        for words in figure.findobj(Text):
-            words.set_fontsize(max(SMALLEST_TYPE, float(words.get_fontsize())))
-        for ax in figure.axes:
-            for axis in (a for a in (ax.xaxis, ax.yaxis) if a.get_scale() == "log"):
-                axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-                if np.ptp(np.log10(axis.get_view_interval())) > 1.1:
-                    axis.set_minor_formatter(NullFormatter())
-        figure.draw_without_rendering()
-        for ax in figure.axes:
-            width, height = ax.bbox.width / figure.dpi, ax.bbox.height / figure.dpi
-            rooms = {ax.title: width, ax.xaxis.label: width, ax.yaxis.label: height}
-            for words, room in rooms.items():
-                if max(words.get_window_extent().size) > max(room, 1.2) * figure.dpi:
-                    _wrap(words, max(room, 1.2))
-        figure.draw_without_rendering()
-        for ax in figure.axes:
-            _thin(ax.xaxis)
-            _fit_cells(ax)
-    return figure
-
-
-def _wrap(words: Text, room: float) -> None:
-    parts = words.get_text().split("$")
-    parts[1::2] = [part.replace(" ", "\0") for part in parts[1::2]]  # a formula stays on one line
-    letters = int(room * LETTERS_PER_INCH)
-    wrapped = textwrap.fill(
-        "$".join(parts), letters, break_long_words=False, break_on_hyphens=False
-    )
-    words.set_text(wrapped.replace("\0", " "))
-
-
-def _thin(axis: Axis) -> None:
-    labels = axis.get_ticklabels()
-    if not isinstance(axis.get_major_locator(), FixedLocator) or len(labels) < 2:
-        return
-    boxes, ticks = [one.get_window_extent().padded(1.5) for one in labels], axis.get_ticklocs()
-    every = 1
-    while any(a.overlaps(b) for a, b in pairwise(boxes[::every])):
-        every += 1
-    if every > 1 and len(labels) < 9:  # a few names, each of which is needed
-        for one in labels:
-            one.set(rotation=35, ha="right", rotation_mode="anchor")
-    elif every > 1:
-        axis.set_ticks(ticks[::every], [one.get_text() for one in labels[::every]])
-
-
-def _fit_cells(ax: Axes) -> None:
-    """Turns a heat map's row of texts upright if it is too wide, and hides it if that fails too."""
-    rows: dict[float, list[Text]] = {}
-    for words in (one for one in ax.texts if one.get_gid() == IN_A_CELL):
-        rows.setdefault(words.get_position()[1], []).append(words)
-    cell = abs(np.subtract(*ax.transData.transform([(1, 1), (0, 0)])))
-    for row in rows.values():
-        size = np.max([words.get_window_extent().size for words in row], axis=0)
-        for words in row if size[0] > 0.95 * cell[0] else ():
-            words.set(rotation=90, visible=bool((size[::-1] < cell).all()))

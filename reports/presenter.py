@@ -6,7 +6,7 @@ from typing import Any
 
 from icl_lens.analyses.analysis import Analysis
 from icl_lens.reports.canvas import Chart
-from icl_lens.reports.wording import Finding
+from icl_lens.reports.finding import Finding
 from icl_lens.storage.tables import Tables, TableSpec
 
 

@@ -1,7 +1,7 @@
 """What every analysis returns: its tables, joined to their figures and findings."""
 
 import gc
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from icl_lens.probes import fitted
 from icl_lens.probes.fitted import Probes
 from icl_lens.reports import page, paper, registry
 from icl_lens.reports.canvas import Chart, Plot
-from icl_lens.reports.latex import to_latex
+from icl_lens.reports.latex import selected, to_latex
 from icl_lens.storage import folder as stored
 from icl_lens.storage import migrations
 from icl_lens.storage.tables import Tables, to_csv
@@ -88,7 +88,13 @@ class Result:
     @property
     def summary(self) -> dict[str, str]:
         """The top of the page: plain answers, by question."""
-        return page.bottom_line(self.decided, self.run)
+        return page.bottom_line(tables := self.decided, self.run, page.findings(tables))
+
+    @property
+    def layers(self) -> pd.DataFrame:
+        """The page's table of layers, in words: what each holds, its update, the heads that do it,
+        and how sure that is. A column is left out if this run says nothing of it."""
+        return page.layer_table(page.findings(self.decided), self.run).frame()
 
     @property
     def methods(self) -> str:
@@ -109,8 +115,9 @@ class Result:
     ) -> Plot:
         """Returns a matplotlib figure: the main one, or one of `figures`.
 
-        `width` is "column", "page" or inches, and sets type of 7 pt or more at that size. One
-        `panel` can be had alone, or drawn into `ax`, whose figure is then returned.
+        `width` is "column", "page" or inches, and sets type of 7 pt or more at that size. A figure
+        that would lose something there is refused, with a width that works. One `panel`
+        can be had alone, or drawn into `ax`, whose figure is then returned.
         """
         chart = self._chart(name)
         if panel is None and ax is None:
@@ -118,12 +125,25 @@ class Result:
         figure: Plot = paper.one_panel(chart, panel, paper.inches(width or "column"), ax)
         return figure
 
-    def latex(self, name: str | None = None, *, columns: Sequence[str] | None = None) -> str:
-        """Returns the main table, or one of `tables`, as LaTeX."""
-        tables = self.decided
-        if name is not None and (name := name.removesuffix(".csv")) not in tables:
-            raise unknown("table", name, tables)
-        return to_latex(self.table if name is None else tables[name], columns)
+    def latex(
+        self,
+        name: str | None = None,
+        *,
+        columns: Sequence[str] | None = None,
+        rows: Mapping[str, object] | None = None,
+    ) -> str:
+        """Returns the main table, one of `tables`, or the table behind one of `figures`, as LaTeX.
+
+        `rows` keeps those with a value, or one of a list, in each column that it names.
+        """
+        tables, table = self.decided, self.table
+        if name is not None:
+            behind = {one: chart.data[0] for one, chart in self._charts().items()}
+            choices = behind | {one: one for one in tables}
+            if (name := name.removesuffix(".csv")) not in choices:
+                raise unknown("table", name, choices)
+            table = tables[choices[name]]
+        return to_latex(selected(table, rows or {}), columns)
 
     def save(self, folder: str | Path) -> Path:
         """Writes all that the command would. Nothing is replaced until all of it is ready.
@@ -159,7 +179,7 @@ class Result:
         return f"<Result of {self.run['command']}: {sizes}>"
 
     def _repr_html_(self) -> str:
-        return page.notebook_view(self.decided, self.table, self._chart(None))
+        return page.notebook_view(self.decided, self.run, self.table, self._chart(None))
 
 
 def _figure_files(charts: Iterable[Chart]) -> dict[str, bytes]:

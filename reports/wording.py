@@ -1,45 +1,15 @@
-"""A finding, and how its numbers are written. Bounds and intervals are only rounded outward."""
+"""How a finding's numbers are written. Bounds and intervals are only rounded outward."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal
 from typing import Any
 
 import pandas as pd
 
-from icl_lens.analyses.decisions import Decision
 from icl_lens.reports.names import layer_span, listing
 
 MOST_NAMED = 4
 DOWN, NEAREST, UP = ROUND_FLOOR, ROUND_HALF_EVEN, ROUND_CEILING
-
-
-@dataclass(frozen=True)
-class Finding:
-    claim: str
-    evidence: str
-    limit: str = ""
-    """What the evidence does not show."""
-    listings: Sequence[str] = ()
-    """Mathematics or code, which the page sets below it."""
-    figure: str = ""
-    """By default, its section's first."""
-    table: str = ""
-    """By default, its section's main one."""
-    rows: Mapping[str, object] = field(default_factory=dict)
-    """The values that its rows of that table have, by column."""
-    decision: Decision | None = None
-    """The decision that it puts into words. The page adds that decision's rule after it."""
-    rule: str = ""
-
-    def shown_in(self, figure: str = "", table: str = "", **rows: object) -> "Finding":
-        return replace(self, figure=figure, table=table, rows=rows)
-
-    def decided_by(self, decision: Decision) -> "Finding":
-        return replace(self, decision=decision)
-
-    def __str__(self) -> str:
-        return " ".join(filter(None, (self.claim, self.evidence, self.limit, self.rule)))
 
 
 def _exact(value: float) -> Decimal:
@@ -80,10 +50,9 @@ def precise(value: float, low: float, high: float, digits: int = 3) -> str:
     return "{:g} [{:g}, {:g}]".format(*rounded)
 
 
-def some_of(names: Sequence[str]) -> str:
-    """Lists the first few names, and counts the rest. It is not for a tie, which names them all."""
-    more = [f"{len(names) - MOST_NAMED} more"] if len(names) > MOST_NAMED else []
-    return listing([*names[:MOST_NAMED], *more])
+def some_of(names: Sequence[str], most: int = MOST_NAMED) -> str:
+    """Lists the first few names, and counts the rest."""
+    return listing([*names[:most], *([f"{len(names) - most} more"] if len(names) > most else [])])
 
 
 def where(places: pd.DataFrame) -> str:

@@ -154,7 +154,7 @@ def test_answering_the_labels_mean_does_not_solve_a_task(small, tmp_path):
     assert result.table.query("metric == 'mse' and predictor == 'model'")["value"].item() < 0.001
     assert "not shown to do its task" in result.findings[0]
     assert "solves" not in " ".join(result.findings) and "Yes" not in str(result.summary)
-    assert "x is drawn from d.csv:price" in result.methods
+    assert "x is drawn from “d.csv:price”" in result.methods
     assert "drawn from 40 rows of d.csv:price" in result.run["notes"][-1]
 
 

@@ -146,7 +146,7 @@ def test_a_twin_whose_projections_start_at_zero_mixes_tokens_and_says_so():
 
 
 class Planted(nn.Module):
-    """Its heads are RBF kernels of lengths 0.4 and 1.5, a softmax of products, and one of labels."""
+    """Its heads are RBF kernels of lengths 0.4 and 1.5, a softmax of products, and one of y."""
 
     def __init__(self):
         super().__init__()

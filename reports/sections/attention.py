@@ -13,72 +13,96 @@ from icl_lens.analyses.attention.heads import HEADS, IS_HEAD, KERNEL, NEEDED_FOR
 from icl_lens.analyses.causal.interventions import INTERVENTIONS
 from icl_lens.reports import canvas
 from icl_lens.reports.canvas import Chart, Plot
+from icl_lens.reports.finding import BY_HEADS, Cell, Finding, Rows, sentences
 from icl_lens.reports.names import listing
 from icl_lens.reports.presenter import Presenter
-from icl_lens.reports.wording import MOST_NAMED, Finding, fixed, precise, some_of, with_interval
+from icl_lens.reports.wording import MOST_NAMED, fixed, precise, some_of, with_interval
 from icl_lens.storage.tables import Tables
 
 ROLES = {"pairing": "pair each y with its x", "averaging": "average the context"}
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
-    yield from _writers(tables)
-    if len(rows := HEADS.of(tables).query("score == @KERNEL")):
-        found = _kernels(rows, IS_HEAD.about(KERNEL).subjects(tables, "yes"))
-        yield found.decided_by(IS_HEAD.about(KERNEL)).shown_in("components", score=KERNEL)
+    if NEEDED_FOR_XTY.subjects(tables, "writes", "feeds"):
+        yield _writers(tables)
+    if (HEADS.of(tables)["score"] == KERNEL).any():
+        yield _kernels(tables)
 
 
 def _length(row: Any) -> str:
     ends = row["length"], row["length_low"], row["length_high"]
-    return f"length {precise(*ends, 2)}; " if pd.notna(row["length"]) else ""
+    return f", with a length of {precise(*ends, 2)}" if pd.notna(row["length"]) else ""
 
 
-def _kernels(rows: pd.DataFrame, named: list[str]) -> Finding:
-    rows = rows.sort_values("value", ascending=False, kind="stable")
-    best = rows[rows["site"].isin(named)][:MOST_NAMED] if named else rows[:1]
-    parts = [
-        f"{with_interval({**row, 'r2': row['value']}, 'r2')} of {row['site']} ("
-        f"{_length(row)}a softmax of "
-        f"products explains {fixed(row['products_r2'])})"
-        for row in best.to_dict("records")
-    ]
+def _kernels(tables: Tables) -> Finding:
+    rows, decision = Rows(tables), IS_HEAD.about(KERNEL)
+    every = HEADS.of(tables).query("score == @KERNEL").sort_values("value", ascending=False)
+    named = every[every["site"].isin(decision.subjects(tables, "yes"))]
+    best, *others = (
+        f"{with_interval({**row, 'r2': row['value']}, 'r2')} of {row['site']}'s uneven "
+        f"attention{_length(row)} (a softmax of products explains {fixed(row['products_r2'])})"
+        for row in rows.take(HEADS, named if len(named) else every[:1]).to_dict("records")
+    )
     claim = "No head is shown to attend by a kernel of the distance between points."
-    if named:
+    if len(named):
         verb = "attend" if len(named) > 1 else "attends"
-        claim = f"{some_of(named)} {verb} by a kernel of the distance between points."
-    start = "It explains" if named else "At most, one explains"
-    evidence = f"{start} {listing(parts)}."
-    limit = "A head whose length changes with the prompt scores less, and so does one that reads y."
-    return Finding(claim, evidence, limit)
+        claim = f"{some_of(list(named['site']))} {verb} by a kernel of the distance between points."
+    return Finding(
+        rows,
+        claim,
+        f"At most, a kernel explains {best}.",
+        "A head whose length changes with the prompt scores less, and so does one that reads y.",
+        more=f"It also explains {listing(others)}." if others else "",
+        decision=decision,
+        cells=list(head_cells(named, "attention by distance")),
+    )
 
 
-def _writers(tables: Tables) -> Iterator[Finding]:
+def head_cells(heads: pd.DataFrame, does: str) -> Iterator[Cell]:
+    """Yields what the table of layers says of rows that each have a `site` and its `layer`."""
+    for layer, own in heads.groupby("layer"):
+        yield Cell(layer, BY_HEADS, f"{', '.join(sorted(set(own['site'])))}: {does}", does)
+
+
+def _writers(tables: Tables) -> Finding:
+    rows = Rows(tables)
     writers, feeders = (NEEDED_FOR_XTY.subjects(tables, role) for role in ("writes", "feeds"))
-    if not writers + feeders:
-        return
-    rows = analysis.ablations_where_found(tables, "xty").set_index("site").loc[writers + feeders]
+    ablations = analysis.ablations_where_found(tables, "xty").set_index("site", drop=False)
+    ablations = rows.take(INTERVENTIONS, ablations.loc[writers + feeders].reset_index(drop=True))
     verb = "written by" if writers else "dependent on"
     claim = f"Where Xᵀy is first decoded, it is {verb} {some_of(writers or feeders)}."
-    drops = [f"{with_interval(r, 'effect')} for {site}" for site, r in rows[:MOST_NAMED].iterrows()]
-    layer, k = rows["read_layer"].iloc[0], rows["k"].iloc[0]
-    evidence = f"Mean ablation lowers its R² at layer {layer} (k = {k}) by {listing(drops)}."
-    for score, does in ROLES.items():
-        evidence += _heads(tables, score, does)
-    limit = "Ablating one at a time misses components that back each other up."
-    found = Finding(claim, evidence, limit).decided_by(NEEDED_FOR_XTY)
-    yield found.shown_in("", INTERVENTIONS.name, kind="ablation", target="xty", read_layer=layer)
+    named = ablations[:MOST_NAMED].to_dict("records")
+    drops = [f"{with_interval(row, 'effect')} for {row['site']}" for row in named]
+    layer, k = named[0]["read_layer"], named[0]["k"]
+    return Finding(
+        rows,
+        claim,
+        f"Mean ablation lowers its R² at layer {layer} (k = {k}) by {listing(drops)}.",
+        "Ablating one at a time misses components that back each other up.",
+        more=sentences(*(_heads(rows, score, does) for score, does in ROLES.items())),
+        decision=NEEDED_FOR_XTY,
+        cells=list(head_cells(ablations, "needed for Xᵀy")),
+    )
 
 
-def _heads(tables: Tables, score: str, does: str) -> str:
-    """Returns sentences on the heads that pass, the cut-off, and the best heads that miss it."""
-    if not (heads := IS_HEAD.about(score).subjects(tables, "yes")):
+def _heads(rows: Rows, score: str, does: str) -> str:
+    """Returns sentences on the heads that pass, and on the best heads that do not."""
+    if not (heads := IS_HEAD.about(score).subjects(rows.tables, "yes")):
         return ""
-    rows = HEADS.of(tables).query("score == @score")
-    others = rows[~rows["site"].isin(heads)].nlargest(2, "value")
-    behind = [f"{row.site} ({fixed(row.value)})" for row in others.itertuples()]
-    rule = IS_HEAD.about(score).rule(tables)
-    nearest = f" Next come {listing(behind)}." if behind else ""
-    return f" Heads that {does}: {listing(heads)}, each by a score with {rule}.{nearest}"
+    every = HEADS.of(rows.tables).query("score == @score")
+    passed = rows.take(HEADS, every[every["site"].isin(heads)])
+    others = rows.take(HEADS, every.drop(passed.index).nlargest(2, "value"))
+    passing, behind = (
+        [f"{row.site} ({fixed(row.value)})" for row in some.itertuples()]
+        for some in (passed, others)
+    )
+    nearest = f"Next come {listing(behind)}." if behind else ""
+    return sentences(f"Heads that {does}, with their scores: {listing(passing)}.", nearest)
+
+
+def terms(tables: Tables) -> dict[str, str]:
+    scores = HEADS.of(tables)["score"].unique()
+    return {f"Head score: {s}": f"A head needs {IS_HEAD.about(s).rule(tables)}." for s in scores}
 
 
 def charts(tables: Tables) -> Iterator[Chart]:
@@ -126,4 +150,4 @@ def _by_component(ax: Axes, rows: pd.DataFrame, value: str) -> None:
         canvas.heat(ax, grid, Normalize(-limit, limit), canvas.SIGNED_COLOURS)
 
 
-PRESENTER = Presenter(Components, "What do its heads and MLPs do?", charts, findings)
+PRESENTER = Presenter(Components, "What do its heads and MLPs do?", charts, findings, terms)

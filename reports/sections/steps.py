@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.colors import LogNorm
 
 from icl_lens.analyses.causal.verdicts import VERDICTS
+from icl_lens.analyses.programs.conclusions import PROGRAM
 from icl_lens.analyses.steps.alignment import (
     ALIGNMENT,
     ALIGNMENTS,
@@ -19,58 +20,74 @@ from icl_lens.analyses.steps.alignment import (
 from icl_lens.analyses.steps.growth import GROWTH
 from icl_lens.analyses.steps.matching import CLOSE
 from icl_lens.reports.canvas import Chart, Plot, colour_bar, heat, legend_below, panels, text
+from icl_lens.reports.finding import HOLDS, Cell, Finding, Rows, sentences
 from icl_lens.reports.names import label, layer_span
 from icl_lens.reports.presenter import Presenter
 from icl_lens.reports.sections.causal.algorithm_map import CLOSEST, plot_distances, plot_steps
-from icl_lens.reports.wording import Finding, small, with_interval
+from icl_lens.reports.wording import small, with_interval
 from icl_lens.storage.tables import Tables
 
 READOUTS = {"lens": "fitted lens", "own": "the model's own read-out", "weights": "implicit weights"}
 
 
-def _steps(tables: Tables) -> Finding:
-    matched = ALIGNMENT.of(tables).dropna(subset="steps")
-    if matched.empty:
+def findings(tables: Tables) -> Iterator[Finding]:
+    rows, figures = Rows(tables), ["algorithm-map" if VERDICTS.name in tables else "steps"]
+    every = rows.take(ALIGNMENT, ALIGNMENT.of(tables).query("algorithm in ('gd', 'newton')"))
+    if ALIGNMENT.of(tables)["steps"].isna().all():
+        claim = "No layer matches a step of any algorithm tried."
         evidence = "No layer's read-out is nearer to any iterate than to a constant."
-        return Finding("No layer matches a step of any algorithm tried.", evidence)
+        yield Finding(rows, claim, evidence, figures=figures)
+        return
+    matched = every.dropna(subset="steps")
     partway, converged = (
         [int(layer) for layer in CLOSE_TO_GD.subjects(tables, stage)]
         for stage in ("partway", "converged")
     )
+    steps = matched[matched["algorithm"] == "gd"].set_index("layer")["steps"]
+    like = {layer: f"step {steps[layer]} of GD" for layer in partway}
+    like |= dict.fromkeys(converged, "GD's limit, OLS")
     claim = "No layer's read-out is close to a step of GD or Newton's iteration."
     if RUNS_THROUGH_STEPS.subjects(tables, "yes"):
         claim = f"At {layer_span(partway)}, read-outs are close to unfinished solvers."
-    elif partway or converged:
-        steps = matched[matched["algorithm"] == "gd"].set_index("layer")["steps"]
-        step = f"step {steps[partway[0]]} of GD" if partway else "GD's limit, OLS"
-        layers = layer_span(partway or converged)
-        claim = f"No run of steps is seen: at {layers}, the read-out is close to {step}."
-    sentences = []
-    for name in ("gd", "newton"):
-        own = matched[matched["algorithm"] == name]
-        if own.empty:
-            continue
+    elif layers := partway or converged:
+        claim = (
+            f"No run of steps is seen: at {layer_span(layers)}, the read-out is close to "
+            f"{like[layers[0]]}."
+        )
+    evidence = []
+    for name, own in matched.groupby("algorithm"):
         counts = ["converged" if row.at_limit else str(row.steps) for row in own.itertuples()]
         distances = dict.fromkeys(small(d) for d in (own["distance"].min(), own["distance"].max()))
-        sentences.append(
+        evidence.append(
             f"{label(name)} steps at {layer_span(own['layer'])}: {', '.join(counts)} "
-            f"(distance {' to '.join(distances)}).{_growth(tables, name)}"
+            f"(distance {' to '.join(distances)})."
         )
+    cells = [Cell(at, HOLDS, f"an answer like {step}", "step") for at, step in like.items()]
     limit = (
-        f"Close means a distance below {CLOSE}. A match shows a rate of convergence, not a "
-        "mechanism: from M = ηI, t Newton steps equal "
-        f"2ᵗ GD steps exactly. The counts are for η = {matched['step_size'].iloc[0]:.3g}."
+        "A match shows a rate of convergence, not a mechanism: from M = ηI, t Newton steps equal "
+        f"2ᵗ GD steps exactly. The counts are for η = {every['step_size'].iloc[0]:.3g}."
     )
-    return Finding(claim, " ".join(sentences), limit)
+    yield Finding(
+        rows,
+        claim,
+        sentences(*evidence),
+        limit,
+        more=sentences(*(_growth(rows, name) for name in matched["algorithm"].unique())),
+        figures=figures,
+        own_rule=f"close means a distance below {CLOSE}",
+        cells=[] if PROGRAM.subjects(tables, "accepted") else cells,  # its own steps say more
+    )
 
 
-def _growth(tables: Tables, name: str) -> str:
-    if not (shape := SHAPE_OF_GROWTH.answers(tables).get(name)):
+def _growth(rows: Rows, name: str) -> str:
+    if not (shape := SHAPE_OF_GROWTH.answers(rows.tables).get(name)):
         return ""
     unit = "steps" if shape == "linear" else "doublings"
-    row = GROWTH.of(tables).set_index(["readout", "algorithm", "unit"]).loc["lens", name, unit]
+    every = GROWTH.of(rows.tables).set_index(["readout", "algorithm", "unit"], drop=False)
+    row = rows.take(GROWTH, every.loc["lens", name, unit])
     span = layer_span(range(int(row["first_layer"]), int(row["last_layer"]) + 1))
-    return f" Over {span} they grow {shape}ly, by {with_interval(row, 'per_layer')} {unit} a layer."
+    rate = f"{with_interval(row, 'per_layer')} {unit} a layer"
+    return f"Over {span}, the steps of {label(name)} grow {shape}ly, by {rate}."
 
 
 def charts(tables: Tables) -> Iterator[Chart]:
@@ -132,11 +149,6 @@ def distance_maps(distances: pd.DataFrame) -> Plot:
         ax.set(title=text(name))
     colour_bar(figure, axes, "distance (zero has 1)")
     return figure
-
-
-def findings(tables: Tables) -> Iterator[Finding]:
-    figure = "algorithm-map" if VERDICTS.name in tables else "steps"
-    yield _steps(tables).shown_in(figure, ALIGNMENT.name, algorithm=["gd", "newton"])
 
 
 METHOD = "We matched each layer's read-out to the steps of iterative solvers (Fu et al., 2024)."

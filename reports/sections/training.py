@@ -8,28 +8,29 @@ import pandas as pd
 
 from icl_lens.models.training.loop import LOSS
 from icl_lens.reports.canvas import Chart, Plot, legend_below, panels, text
+from icl_lens.reports.finding import Finding, Rows
 from icl_lens.reports.names import GREY, colour, label
 from icl_lens.reports.presenter import Presenter
-from icl_lens.reports.wording import Finding, small
+from icl_lens.reports.wording import small
 from icl_lens.storage.tables import Tables
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
-    last = LOSS.of(tables).iloc[-1]
+    last = (rows := Rows(tables)).take(LOSS, LOSS.of(tables).iloc[-1])
     yield Finding(
+        rows,
         f"After {last['step']} steps the loss is {small(last['loss'])}.",
         f"On the same prompts, {label(last['reference'])} has {small(last['reference_loss'])}.",
+        figures=["loss"],
     )
     if last["loss"] > 0.95 * last.get("zero_loss", math.nan):
         cause = "It may have diverged, or had too few steps. Lower its rates, or train longer."
         if last["train_loss"] < last["loss"] / 2:
             seen = small(last["train_loss"])
             cause = f"Its loss on the training batches is {seen}, so it may have memorised them."
-        yield Finding(
-            "The model has not learned its task.",
-            f"Its loss is not 5% below that of answering 0, {small(last['zero_loss'])}.",
-            cause,
-        )
+        evidence = f"Answering 0 has a loss of {small(last['zero_loss'])}."
+        rule = "its loss must be 5% below that"
+        yield Finding(rows, "The model has not learned its task.", evidence, cause, own_rule=rule)
 
 
 def charts(tables: Tables) -> Iterator[Chart]:

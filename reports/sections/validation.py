@@ -7,9 +7,10 @@ import pandas as pd
 
 from icl_lens.analyses.validation.scoring import COVERAGE, ERROR_RATES, VALIDATION
 from icl_lens.reports.canvas import Chart, Plot, legend_below, panels
+from icl_lens.reports.finding import Finding, Rows, sentences
 from icl_lens.reports.names import GREY, INK
 from icl_lens.reports.presenter import Presenter
-from icl_lens.reports.wording import DOWN, UP, Finding, fixed
+from icl_lens.reports.wording import DOWN, UP, fixed
 from icl_lens.storage.tables import Tables
 
 TARGET = {
@@ -20,17 +21,20 @@ TARGET = {
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
-    table = VALIDATION.of(tables)
+    table = (rows := Rows(tables)).take(VALIDATION, VALIDATION.of(tables))
     claim = f"{table['correct'].sum()} of {len(table)} answers are correct."
-    yield Finding(claim, f"They are about {table['model'].nunique()} models.")
-    for row in ERROR_RATES.or_empty(tables).itertuples():
-        low, high = fixed(100 * row.low, DOWN, 1), fixed(100 * row.high, UP, 1)
-        claim = f"{row.model.capitalize()}, {row.rate}: {row.right} of {row.n}."
-        evidence = f"That is {row.value:.1%} [{low}%, {high}%]."
-        yield Finding(claim, evidence, TARGET.get(row.verdict, "").format(row.target))
-    for row in table[~table["correct"]].itertuples():
-        evidence = f"Planted {row.planted}; found {row.found}."
-        yield Finding(f"Wrong, with seed {row.seed}: {row.claim}.", evidence)
+    yield Finding(rows, claim, f"They are about {table['model'].nunique()} models.")
+    for _, rate in ERROR_RATES.or_empty(tables).iterrows():
+        row = (rows := Rows(tables)).take(ERROR_RATES, rate)
+        low, high = fixed(100 * row["low"], DOWN, 1), fixed(100 * row["high"], UP, 1)
+        claim = f"{row['model'].capitalize()}, {row['rate']}: {row['right']} of {row['n']}."
+        target = TARGET.get(row["verdict"], "").format(row["target"])
+        evidence = sentences(f"That is {row['value']:.1%} [{low}%, {high}%].", target)
+        yield Finding(rows, claim, evidence, figures=["validation"])
+    for _, wrong in table[~table["correct"]].iterrows():
+        row = (rows := Rows(tables)).take(VALIDATION, wrong)
+        evidence = f"Planted {row['planted']}; found {row['found']}."
+        yield Finding(rows, f"Wrong, with seed {row['seed']}: {row['claim']}.", evidence)
 
 
 def charts(tables: Tables) -> Iterator[Chart]:

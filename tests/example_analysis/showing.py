@@ -4,8 +4,8 @@ from functools import partial
 
 from example_analysis.measuring import GROWS, NORMS, Norms
 from icl_lens.reports.canvas import Chart, band, panels
+from icl_lens.reports.finding import Finding, Rows
 from icl_lens.reports.presenter import Presenter
-from icl_lens.reports.wording import Finding
 
 
 def draw(table):
@@ -20,7 +20,10 @@ def charts(tables):
 
 def findings(tables):
     for subject, answer in GROWS.answers(tables).items():
-        yield Finding(f"Does {subject} grow with depth?", f"{answer.capitalize()}.")
+        rows = Rows(tables)
+        last = rows.take(NORMS, NORMS.of(tables).iloc[-1])
+        evidence = f"{answer.capitalize()}. At the last layer its norm is {last['norm']:.2f}."
+        yield Finding(rows, f"Does {subject} grow with depth?", evidence, figures=["norms"])
 
 
 PRESENTER = Presenter(Norms, "How large is the stream?", charts, findings)

@@ -6,9 +6,9 @@ from functools import partial
 import pandas as pd
 
 from icl_lens.reports.canvas import Chart, Plot, band, legend_below, panels
+from icl_lens.reports.finding import Finding, Rows
 from icl_lens.reports.names import BLUE, VERMILION
 from icl_lens.reports.presenter import Presenter
-from icl_lens.reports.wording import Finding
 from icl_lens.storage.columns import ERROR, Column
 from icl_lens.storage.tables import Tables, TableSpec
 
@@ -20,7 +20,7 @@ CONTRAST = TableSpec(
     rank=Column("whole", "Its place within the section, from 1"),
     claim=Column("text", "What was found"),
     evidence=Column("text", "The numbers behind that"),
-    limit=Column("text", "What they do not show"),
+    limit=Column("text", "Further evidence, what it does not show, and the rule"),
 )
 ERRORS = TableSpec(
     "contrast_errors",
@@ -30,23 +30,25 @@ ERRORS = TableSpec(
 )
 
 
+def _stored(tables: Tables, row: pd.Series, before: str = "") -> Finding:
+    row = (rows := Rows(tables)).take(CONTRAST, row)
+    return Finding(rows, before + row["claim"], row["evidence"], row["limit"])
+
+
 def abreast(tables: Tables) -> dict[str, dict[str, list[Finding]]]:
     table = CONTRAST.of(tables).fillna("")
     return {
         section: {
-            model: [
-                Finding(r.claim, r.evidence, r.limit) for r in rows.itertuples() if r.model == model
-            ]
+            model: [_stored(tables, row) for _, row in own[own["model"] == model].iterrows()]
             for model in table["model"].unique()
         }
-        for section, rows in table.groupby("section", sort=False)
+        for section, own in table.groupby("section", sort=False)
     }
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
-    for sides in abreast(tables).values():
-        for model, own in sides.items():
-            yield from (Finding(f"{model}: {one.claim}", one.evidence, one.limit) for one in own)
+    for _, own in CONTRAST.of(tables).fillna("").groupby("section", sort=False):
+        yield from (_stored(tables, row, f"{row['model']}: ") for _, row in own.iterrows())
 
 
 def charts(tables: Tables) -> Iterator[Chart]:

@@ -8,11 +8,12 @@ import pandas as pd
 
 from icl_lens.analyses.behaviour.calibration import IS_CALIBRATED, Calibration, surely_off
 from icl_lens.analyses.behaviour.forecasts import CALIBRATION, CALIBRATION_MEANS, LEVELS
-from icl_lens.reports.canvas import Chart, Plot, band, legend_below, panels
+from icl_lens.reports.canvas import Chart, Plot, band, key, legend_below, panels
+from icl_lens.reports.finding import Finding, Rows, sentences
 from icl_lens.reports.lead import DOES_IT
 from icl_lens.reports.names import GREY, colour, listing
 from icl_lens.reports.presenter import Presenter
-from icl_lens.reports.wording import Finding, precise
+from icl_lens.reports.wording import precise
 from icl_lens.storage.tables import Tables
 
 CLAIMS = {
@@ -31,23 +32,32 @@ def _quoted(row: pd.Series, column: str = "value", prefix: str = "", digits: int
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
-    means = CALIBRATION_MEANS.of(tables).set_index(["predictor", "metric"])
-    ours, answer = means.loc["model"], IS_CALIBRATED.answers(tables)["model"]
-    levels = listing(f"{level:.0%}" for level in LEVELS.values())
+    rows, answer = Rows(tables), IS_CALIBRATED.answers(tables)["model"]
+    means = rows.take(CALIBRATION_MEANS, CALIBRATION_MEANS.of(tables))
+    means = means.set_index(["predictor", "metric"])
+    ours, levels = means.loc["model"], listing(f"{level:.0%}" for level in LEVELS.values())
     evidence = (
         f"Averaged over k, its central {levels} intervals hold "
         f"{listing(_quoted(ours.loc[name]) for name in LEVELS)} of the labels. Its negative "
         f"log-likelihood is {_quoted(ours.loc['nll'])}"
     )
+    more = []
     limit = "Wide intervals can be calibrated too, and this task has no posterior to set beside it."
     if pd.notna(ours.loc["nll", "gap"]):
-        gap = _quoted(ours.loc["nll"], "gap", "gap_", 2)
-        evidence += f", which exceeds the exact posterior's by {gap}"
-        limit = ""
-    if ks := sorted(set(surely_off(tables)["k"].dropna().astype(int))):
-        limit = f"Its coverage is off at k = {listing(ks)}. {limit}".strip()
-    found = Finding(CLAIMS[answer], f"{evidence}.", limit).decided_by(IS_CALIBRATED)
-    yield found.shown_in("calibration", CALIBRATION_MEANS.name)
+        evidence += f", and the exact posterior's is {_quoted(means.loc['bayes', 'nll'])}"
+        gap, limit = _quoted(ours.loc["nll"], "gap", "gap_", 2), ""
+        more.append(f"Paired over prompts, it exceeds the exact posterior's by {gap}.")
+    if len(off := rows.take(CALIBRATION, surely_off(tables).dropna(subset="k"))):
+        more.append(f"Its coverage is off at k = {listing(sorted(set(off['k'].astype(int))))}.")
+    yield Finding(
+        rows,
+        CLAIMS[answer],
+        f"{evidence}.",
+        limit,
+        more=sentences(*more),
+        figures=["calibration"],
+        decision=IS_CALIBRATED,
+    )
 
 
 def method(tables: Tables, settings: Mapping[str, Any]) -> str:
@@ -61,17 +71,23 @@ def charts(tables: Tables) -> Iterator[Chart]:
     caption = (
         "Left: lower is better, and no predictor can beat Bayes on the task's own prompts. Beside "
         "it: a calibrated predictor lies on the dashed line, and an overconfident one below it. "
-        "Bands are 95% intervals."
+        "Bands and bars are 95% intervals, and the points at the right are means over k."
     )
-    yield Chart("calibration", caption, partial(by_k, CALIBRATION.of(tables)))
+    drawing = partial(by_k, CALIBRATION.of(tables), CALIBRATION_MEANS.of(tables))
+    yield Chart("calibration", caption, drawing, [CALIBRATION.name, CALIBRATION_MEANS.name])
 
 
-def by_k(table: pd.DataFrame) -> Plot:
+def by_k(table: pd.DataFrame, means: pd.DataFrame) -> Plot:
     figure, axes = panels(1, len(TITLES), 2.6)
     for ax, (metric, title) in zip(axes[0], TITLES.items(), strict=True):
         own = table[table["metric"] == metric]
         for name, rows in own.groupby("predictor", sort=False):
             band(ax, rows, "k", "value", colour(name), name)
+        for i, mean in enumerate(means[means["metric"] == metric].itertuples()):
+            at, ink = table["k"].max() * (1.08 + 0.04 * i), colour(mean.predictor)
+            ax.vlines(at, mean.low, mean.high, color=ink)
+            ax.plot(at, mean.value, "d", color=ink, markersize=3.5)
+        key(ax, "mean over k", marker="d", markersize=3.5)
         ax.set(
             title=title, xlabel="examples seen, k", ylabel="share" if metric in LEVELS else "nats"
         )

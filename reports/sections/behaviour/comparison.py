@@ -21,10 +21,11 @@ from icl_lens.analyses.behaviour.nearest import (
 from icl_lens.analyses.programs.conclusions import PROGRAM
 from icl_lens.analyses.published.papers import PUBLISHED
 from icl_lens.reports.canvas import Chart, Plot, band, legend_below, panels, ranked, text
+from icl_lens.reports.finding import Finding, Rows
 from icl_lens.reports.lead import COMPUTES, DOES_IT
 from icl_lens.reports.names import GREY, algorithm_label, colour, listing
 from icl_lens.reports.presenter import Presenter
-from icl_lens.reports.wording import DOWN, Finding, fixed, precise, small, with_interval
+from icl_lens.reports.wording import DOWN, fixed, precise, small, with_interval
 from icl_lens.storage.tables import Tables
 
 SMALLEST = 1e-5
@@ -59,19 +60,16 @@ PLAINLY = {
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
-    table, metrics = BEHAVIOUR.of(tables), ["mse", "excess", "excess_over_zero"]
     for best, answer in DOES_TASK.answers(tables).items():
-        found = _solves(table, best, answer).decided_by(DOES_TASK)
-        yield found.shown_in("behaviour", "behaviour", metric=metrics, k=table["k"].max())
+        yield _solves(tables, best, answer)
     if _tied(tables, "spd"):
-        found = _nearest(tables).decided_by(NEAREST_BY.about("spd"))
-        yield found.shown_in("nearest", "behaviour_means")
+        yield _nearest(tables)
 
 
 def lead(tables: Tables) -> dict[str, str]:
     said = {}
     for best, answer in DOES_TASK.answers(tables).items():
-        said[DOES_IT] = f"{PLAINLY[answer]} {_solves(BEHAVIOUR.of(tables), best, answer).evidence}"
+        said[DOES_IT] = f"{PLAINLY[answer]} {_solves(tables, best, answer).evidence}"
     if (tied := _tied(tables, "spd")) and not PROGRAM.subjects(tables, "accepted"):
         said[COMPUTES] = f"Of the usual algorithms, its answers are nearest {listing(tied)}."
     return said
@@ -102,44 +100,64 @@ def _under(behaviour: pd.DataFrame) -> str:
     return f" under {listing(changes)}" if changes else ""
 
 
-def _solves(behaviour: pd.DataFrame, best: str, answer: str) -> Finding:
-    errors = at_largest_k(behaviour)
-    ours = with_interval(errors.loc["model"], "value")
-    k = errors["k"].max()
-    evidence = f"After {k} examples{_under(behaviour)}, its squared error is {ours}."
+def _solves(tables: Tables, best: str, answer: str) -> Finding:
+    rows, behaviour = Rows(tables), BEHAVIOUR.of(tables)
+    errors = at_largest_k(behaviour).reset_index()
+    errors = rows.take(BEHAVIOUR, errors[errors["predictor"].isin(["model", best, "zero"])])
+    errors, k = errors.set_index("predictor"), errors["k"].max()
+    ours, others = with_interval(errors.loc["model"], "value"), []
     if best in errors.index:
         theirs = with_interval(errors.loc[best], "value")
-        evidence += f" The best reference, {algorithm_label(best)}, has {theirs}."
-    for excess in at_largest_k(behaviour, "excess").itertuples():
-        gap = precise(excess.value, excess.low, excess.high, 2)
-        evidence += f" On the same prompts, the model's error less that one's is {gap}."
+        others.append(f"the best reference, {algorithm_label(best)}, has {theirs}")
     if best != "zero" and "zero" in errors.index:
-        evidence += f" Predicting zero gives {small(errors.loc['zero', 'value'])}."
+        others.append(f"predicting zero gives {small(errors.loc['zero', 'value'])}")
+    evidence = f"After {k} examples{_under(errors)}, its squared error is {ours}."
+    evidence += f" On the same prompts, {', and '.join(others)}." if others else ""
+    more = ""
+    for excess in rows.take(BEHAVIOUR, at_largest_k(behaviour, "excess")).itertuples():
+        gap = precise(excess.value, excess.low, excess.high, 2)
+        more = f"Paired over prompts, the model's error less that reference's is {gap}."
     limit = "Anything decoded from it says little about in-context learning."
-    return Finding(CLAIMS[answer], evidence, limit if answer == "not shown to beat zero" else "")
+    return Finding(
+        rows,
+        CLAIMS[answer],
+        evidence,
+        limit if answer == "not shown to beat zero" else "",
+        more=more,
+        figures=["errors" if has_many_conditions(behaviour) else "behaviour"],
+        decision=DOES_TASK,
+    )
 
 
 def _nearest(tables: Tables) -> Finding:
+    rows, tied = Rows(tables), _tied(tables, "spd")
     means, behaviour = BEHAVIOUR_MEANS.of(tables), BEHAVIOUR.of(tables)
     spd = means[means["metric"] == "spd"].sort_values("value", kind="stable")
-    tied = _tied(tables, "spd")
     if len(spd) == 1:
         claim = f"Its distance from {tied[0]}."
     elif len(tied) == 1:
         claim = f"Of the algorithms tried, its predictions are nearest {tied[0]}."
     else:
         claim = f"Its predictions are nearest {listing(tied)}, which this run cannot tell apart."
-    shown = spd.head(len(tied) + 1).to_dict("records")
-    parts = [f"{with_interval(r, 'value')} to {algorithm_label(r['reference'])}" for r in shown]
-    n_k = spd["n_k"].iloc[0]
+    is_tied = spd["reference"].map(algorithm_label).isin(tied)
+    shown = rows.take(BEHAVIOUR_MEANS, pd.concat([spd[is_tied], spd[~is_tied].head(1)]))
+    parts = [
+        f"{with_interval(row, 'value')} to {algorithm_label(row['reference'])}"
+        for row in shown.to_dict("records")
+    ]
+    n_k = shown["n_k"].iloc[0]
     over = f"Averaged over {n_k} values of k" if n_k > 1 else "At one value of k"
-    evidence = f"{over}{_under(behaviour)}, the SPD is {listing(parts)}."
+    evidence, limit = f"{over}{_under(behaviour)}, the SPD is {listing(parts)}.", ""
     if len(spd) > 1 and (by_weights := _tied(tables, "ilwd")):
+        is_named = means["reference"].map(algorithm_label).isin(by_weights)
+        rows.take(BEHAVIOUR_MEANS, means[is_named & (means["metric"] == "ilwd")])
         evidence += f" By implicit weights (ILWD) it is nearest {listing(by_weights)}."
-    worst = behaviour["fit_r2"].min()
-    least = fixed(worst, DOWN, 3)
-    limit = f"A linear function of the query fits its answers with R² of {least} or more."
-    return Finding(claim, evidence, "" if pd.isna(worst) else limit)
+    if behaviour["fit_r2"].notna().any():
+        worst = rows.take(BEHAVIOUR, behaviour.loc[behaviour["fit_r2"].idxmin()])
+        least = fixed(worst["fit_r2"], DOWN, 3)
+        limit = f"A linear function of the query fits its answers with R² of {least} or more."
+    figures = [] if has_many_conditions(behaviour) else ["nearest"]
+    return Finding(rows, claim, evidence, limit, figures=figures, decision=NEAREST_BY.about("spd"))
 
 
 def charts(tables: Tables) -> Iterator[Chart]:

@@ -28,11 +28,12 @@ def algorithm_map(tables: Tables) -> Plot:
     n_rows = len(verdicts.groupby(["target", "k"]))
     heights = [0.27 * n_rows + 0.2, *([2.0, 1.3] if ALIGNMENT.name in tables else [])]
     if PROGRAMS.name in tables:
-        heights.insert(0, ROW_HEIGHT * len(step_grid(tables)))
+        steps = step_grid(tables, with_constants=False)
+        heights.insert(0, ROW_HEIGHT * len(steps))
     height = sum(heights) / len(heights) + 0.4
     figure, axes = panels(len(heights), 1, height, sharex=True, height_ratios=heights)
     if PROGRAMS.name in tables:
-        plot_program(axes[0, 0], tables)
+        plot_program(axes[0, 0], tables, steps)
         axes = axes[1:]
     _verdict_grid(axes[0, 0], verdicts)
     if ALIGNMENT.name in tables:
@@ -57,6 +58,8 @@ def _verdict_grid(ax: Axes, verdicts: pd.DataFrame) -> None:
             words += "" if pd.isna(place.may_be) else "*"
             write(ax, place.layer, y, words, place.verdict == "used", min(7, 90 / len(row)))
     verdict_key(ax)
+    if verdicts["may_be"].notna().any():
+        key(ax, "may be another", marker="$*$", color=INK, markersize=5, mew=0)
     ax.set_yticks(range(len(rows)), [f"{text(target)}, k = {k}" for (target, k), _ in rows])
     ax.set(title="What each layer holds", ylim=(len(rows) - 0.5, -0.5))
     ax.tick_params(length=0)

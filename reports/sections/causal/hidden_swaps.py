@@ -18,10 +18,17 @@ from icl_lens.analyses.causal.hidden_swaps import (
     symbol,
 )
 from icl_lens.reports.canvas import Chart, Plot, legend_below, panels, text
+from icl_lens.reports.finding import Finding, Rows
 from icl_lens.reports.names import colour, layer_span, listing
 from icl_lens.reports.presenter import Presenter
-from icl_lens.reports.sections.causal.swaps import controls_of, draw, full_range, why_untestable
-from icl_lens.reports.wording import Finding, with_interval
+from icl_lens.reports.sections.causal.swaps import (
+    cells_of_use,
+    controls_of,
+    draw,
+    full_range,
+    why_untestable,
+)
+from icl_lens.reports.wording import with_interval
 from icl_lens.storage.migrations import NOISE
 from icl_lens.storage.tables import Tables
 
@@ -35,45 +42,48 @@ def _in_words(name: str) -> str:
 def findings(tables: Tables) -> Iterator[Finding]:
     counted = analysis.swaps_that_count(tables)
     for name, own in HIDDEN_SWAPS.of(tables).groupby("target", sort=False):
-        decision = SWAP_WORKS.about(short_name(name))
-        ways = analysis.named(own).map(decision.answers(tables))
-        passed, both = own[ways.isin([ONE_WAY, BOTH_WAYS])], own[ways == BOTH_WAYS]
-        found = _use(name, counted[counted["target"] == name], passed, both)
-        yield found.decided_by(decision).shown_in(f"{short_name(name)}-swaps", target=name)
+        yield _use(tables, name, own, counted[counted["target"] == name])
 
 
-def _use(name: str, counted: pd.DataFrame, passed: pd.DataFrame, both: pd.DataFrame) -> Finding:
+def _use(tables: Tables, name: str, own: pd.DataFrame, counted: pd.DataFrame) -> Finding:
+    rows, decision = Rows(tables), SWAP_WORKS.about(short_name(name))
+    ways = analysis.named(own).map(decision.answers(tables))
+    passed, both = own[ways.isin([ONE_WAY, BOTH_WAYS])], own[ways == BOTH_WAYS]
     swapping = f"Swapping the decoded {_in_words(name)}"
     not_shown = f"{swapping} is not shown to change how the model solves."
+    said = partial(Finding, rows, decision=decision)
     if passed.empty and counted.empty:
-        return Finding(not_shown, "No layer gives it better than layer 0, so no swap counts.")
+        rows.take(HIDDEN_SWAPS, own)
+        return said(not_shown, "No layer gives it better than layer 0, so no swap counts.")
     if passed.empty and (counted["use_test"] == CANNOT_BE_TESTED).all():
         claim = f"Whether the model uses the {_in_words(name)} cannot be tested here."
-        if counted["effect"].isna().all():
-            return Finding(claim, "Its lowest and its highest value imply the same answers.")
-        return Finding(claim, why_untestable(counted))
-    rows = both if len(both) else passed if len(passed) else counted
-    lead = rows["effect"] - rows[[f"{c.name}_effect" for c in HIDDEN_SWAPS.controls]].max(axis=1)
-    top = rows.loc[lead.fillna(0).idxmax()]
+        if rows.take(HIDDEN_SWAPS, counted)["effect"].isna().all():
+            return said(claim, "Its lowest and its highest value imply the same answers.")
+        return said(claim, why_untestable(counted))
+    best = rows.take(HIDDEN_SWAPS, both if len(both) else passed) if len(passed) else counted
+    lead = best["effect"] - best[[f"{c.name}_effect" for c in HIDDEN_SWAPS.controls]].max(axis=1)
+    top = rows.take(HIDDEN_SWAPS, best.loc[lead.fillna(0).idxmax()])
     largest = (
         f"T = {with_interval(top, 'effect')} (layer {top['layer']}, {symbol(name)} = "
         f"{top['donor']} into {top['own']}, {TOKENS[top['tokens']]}; "
         f"{controls_of(top, HIDDEN_SWAPS)})"
     )
+    said = partial(said, figures=[f"{short_name(name)}-swaps"])
     if passed.empty:
         limit = "The model may read it from other directions than the probe does, or infer it anew."
-        return Finding(not_shown, f"The largest lead over the controls is at {largest}.", limit)
+        return said(not_shown, f"The largest lead over the controls is at {largest}.", limit)
     if both.empty:
-        return Finding(
+        return said(
             f"{swapping} changes how the model solves, but at no site both ways.",
             f"It beats the controls at {layer_span(passed['layer'])}, most at {largest}.",
             "Mere damage can do that: a solver that stops early looks like one that shrinks more.",
         )
-    return Finding(
+    return said(
         f"{swapping} moves the model's answer toward the one that the donor's value implies.",
         f"It beats the controls, both ways, at {layer_span(both['layer'])}. "
         f"The largest lead over the controls is at {largest}.",
         "T = 1 would be the whole way.",
+        cells=list(cells_of_use(rows, name)),
     )
 
 

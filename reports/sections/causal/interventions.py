@@ -16,15 +16,24 @@ from icl_lens.analyses.decoding.decodability import PLACE
 from icl_lens.analyses.decoding.token_verdicts import TOKEN_VERDICTS
 from icl_lens.reports import canvas
 from icl_lens.reports.canvas import Chart, Plot
+from icl_lens.reports.finding import Finding, Rows
 from icl_lens.reports.lead import COMPUTES
-from icl_lens.reports.names import colour, label, layer_span, listing
+from icl_lens.reports.names import colour, in_prose, label, layer_span, listing
 from icl_lens.reports.presenter import Presenter
 from icl_lens.reports.sections.causal.algorithm_map import CAPTION, algorithm_map
-from icl_lens.reports.sections.causal.swaps import controls_of, draw, full_range, why_untestable
-from icl_lens.reports.wording import Finding, fixed, where, with_interval
+from icl_lens.reports.sections.causal.swaps import (
+    cells_of_use,
+    controls_of,
+    draw,
+    full_range,
+    why_untestable,
+)
+from icl_lens.reports.sections.decoding.places import rivals
+from icl_lens.reports.wording import fixed, where, with_interval
 from icl_lens.storage.tables import Tables
 
-RULE = f"The rule: at a token that holds the target, {INTERVENTIONS.rule}."
+RULE = f"at a token that holds the target, {INTERVENTIONS.rule}"
+FIGURES = ("algorithm-map", "swaps")
 ORDERS = {
     "yes": "Xᵀy is found before w_OLS",
     "no": "Xᵀy is found no earlier than w_OLS",
@@ -41,73 +50,81 @@ TERMS = {
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
-    yield from _use(tables)
-    yield from _of_inputs(INTERVENTIONS.of(tables).query("kind == 'swap' and donor == 'inputs'"))
-    for answer in XTY_COMES_FIRST.answers(tables).values():
-        found = _order(VERDICTS.of(tables), answer).decided_by(XTY_COMES_FIRST)
-        yield found.shown_in("", VERDICTS.name, k=VERDICTS.of(tables)["k"].max())
-
-
-def _use(tables: Tables) -> Iterator[Finding]:
-    verdicts, swaps = VERDICTS.of(tables), analysis.swaps_that_count(tables)
     # Hidden values and per-token targets have swaps and findings of their own.
     hidden = set(HIDDEN_SWAPS.or_empty(tables)["target"])
-    verdicts = verdicts[~verdicts["target"].isin(hidden)]
-    used = verdicts[verdicts["verdict"] == "used"]
-    untestable = verdicts[verdicts["use_test"] == CANNOT_BE_TESTED]
+    verdicts = VERDICTS.of(tables)[lambda table: ~table["target"].isin(hidden)]
+    swaps, used = analysis.swaps_that_count(tables), verdicts[verdicts["verdict"] == "used"]
+    open_questions = list(_not_tested(tables, verdicts, swaps))
     tested = swaps[swaps["use_test"] != CANNOT_BE_TESTED]
-    untested = verdicts[
-        verdicts["use_test"].eq(NOT_TESTED).groupby(verdicts["target"]).transform("all")
-    ]
-    untested = untested[untested["verdict"] == "stored"]
-    does = "carry the answer" if hidden else "be used by the model"
-    target = "target of a whole prompt" if TOKEN_VERDICTS.name in tables else "target"
-    nothing = f"No {target} is shown to {does}."
-    if used.empty and len(tested):
-        top = tested.iloc[-1]
-        evidence = (
-            "No token that holds a target passes the swap test. The largest transfer among them is "
-            f"{_swap(top)}, for {label(top['target'])}."
-        )
-        limit = "A swap at one token misses what is spread over many, or repaired by later layers."
-        found = Finding(nothing, evidence, limit, rule=RULE)
-        yield found.shown_in("swaps", kind=["swap", "whole_swap"], k=top["k"], layer=top["layer"])
-    elif used.empty and untestable.empty and untested.empty and len(verdicts):
-        evidence = "Use was not tested: no single token holds a target that a swap could carry."
-        yield Finding(nothing, evidence).shown_in("", VERDICTS.name)
-    for target, places in untested.groupby("target"):
-        claim = f"Whether the model uses {label(target)} was {NOT_TESTED}."
-        evidence = (
-            f"A single token holds it at {where(places)}, but we do not know what answer another "
-            "prompt's value of it should bring."
-        )
-        yield Finding(claim, evidence).shown_in("", VERDICTS.name, target=target, verdict="stored")
-    for target, places in untestable.groupby("target"):
-        claim = f"At {where(places)}, the use of {label(target)} {CANNOT_BE_TESTED}."
-        found = Finding(claim, why_untestable(swaps.merge(places[PLACE])))
-        yield found.shown_in("swaps", VERDICTS.name, target=target, use_test=CANNOT_BE_TESTED)
+    if used.empty and (len(tested) or (len(verdicts) and not open_questions)):
+        yield _nothing_used(tables, verdicts, tested)
+    yield from open_questions
     for target, places in used.groupby("target"):
-        top = INTERVENTIONS.of(tables).query("kind == 'swap'").merge(places[[*PLACE, "token"]])
-        top = top.loc[top["effect"].idxmax()]
-        at = where(places)
-        evidence = f"Swapping it carries the answer over at {at}, with at most {_swap(top)}."
-        others = listing([label(n) for n in sorted(set(places["may_be"].dropna()))] or [""])
-        doubtful = int(places["may_be"].notna().sum())
-        name = label(target)
-        claim = f"The model uses {name}, or something that the same directions hold."
-        if doubtful == len(places):
-            claim = f"The subspace that decodes {name} is used, but may only hold {others}."
+        yield _used(tables, target, places)
+    yield from _of_inputs(tables)
+    for answer in XTY_COMES_FIRST.answers(tables).values():
+        yield _order(tables, answer)
+
+
+def _nothing_used(tables: Tables, verdicts: pd.DataFrame, tested: pd.DataFrame) -> Finding:
+    does = "carry the answer" if HIDDEN_SWAPS.name in tables else "be used by the model"
+    target = "target of a whole prompt" if TOKEN_VERDICTS.name in tables else "target"
+    rows, claim = Rows(tables), f"No {target} is shown to {does}."
+    if tested.empty:
+        rows.take(VERDICTS, verdicts)
+        evidence = "Use was not tested: no single token holds a target that a swap could carry."
+        return Finding(rows, claim, evidence, figures=["algorithm-map"])
+    top = rows.take(INTERVENTIONS, tested.iloc[-1])
+    evidence = (
+        "No token that holds a target passes the swap test. The largest transfer among them is "
+        f"{_swap(top)}, for {in_prose(top['target'])}."
+    )
+    limit = "A swap at one token misses what is spread over many, or repaired by later layers."
+    return Finding(rows, claim, evidence, limit, figures=FIGURES, own_rule=RULE)
+
+
+def _not_tested(tables: Tables, verdicts: pd.DataFrame, swaps: pd.DataFrame) -> Iterator[Finding]:
+    """Yields the targets that a token holds, and whose use no swap could show."""
+    for target, own in verdicts.groupby("target"):
+        stored = own[own["verdict"] == "stored"]
+        if len(stored) and (own["use_test"] == NOT_TESTED).all():
+            places = (rows := Rows(tables)).take(VERDICTS, stored)
+            evidence = (
+                f"A single token holds it at {where(places)}, but we do not know what answer "
+                "another prompt's value of it should bring."
+            )
+            claim = f"Whether the model uses {in_prose(target)} was {NOT_TESTED}."
+            yield Finding(rows, claim, evidence)
+        if len(places := own[own["use_test"] == CANNOT_BE_TESTED]):
+            places = (rows := Rows(tables)).take(VERDICTS, places)
+            claim = f"At {where(places)}, the use of {in_prose(target)} {CANNOT_BE_TESTED}."
+            theirs = rows.take(INTERVENTIONS, swaps.merge(places[PLACE]))
+            yield Finding(rows, claim, why_untestable(theirs))
+
+
+def _used(tables: Tables, target: str, places: pd.DataFrame) -> Finding:
+    places, name = (rows := Rows(tables)).take(VERDICTS, places), in_prose(target)
+    swaps = INTERVENTIONS.of(tables).query("kind == 'swap'").merge(places[[*PLACE, "token"]])
+    top = rows.take(INTERVENTIONS, swaps.loc[swaps["effect"].idxmax()])
+    evidence = (
+        f"Swapping it carries the answer over at {where(places)}. The largest transfer is "
+        f"{_swap(top)}."
+    )
+    claim, limit = f"The model uses {name}, or something that the same directions hold.", ""
+    if doubtful := places["may_be"].notna().sum():
         limit = (
-            f"In {doubtful} of these {len(places)} places, {others} would by itself give an R² "
-            "above the floors."
+            f"In {doubtful} of these {len(places)} places, {rivals(places)} would by itself give "
+            "an R² above the floors."
         )
-        found = Finding(claim, evidence, limit if doubtful else "", rule=RULE)
-        yield found.shown_in("swaps", VERDICTS.name, target=target, verdict="used")
+    if doubtful == len(places):
+        claim = f"The subspace that decodes {name} is used, but may only hold {rivals(places)}."
+    cells = list(cells_of_use(rows, target))
+    return Finding(rows, claim, evidence, limit, figures=FIGURES, own_rule=RULE, cells=cells)
 
 
 def lead(tables: Tables) -> dict[str, str]:
     used = VERDICTS.of(tables).query("verdict == 'used' and may_be.isna()")
-    parts = [f"{label(t)} at {layer_span(rows['layer'])}" for t, rows in used.groupby("target")]
+    parts = [f"{in_prose(t)} at {layer_span(rows['layer'])}" for t, rows in used.groupby("target")]
     return {COMPUTES: f"Swaps show that it uses {listing(parts)}."} if parts else {}
 
 
@@ -123,12 +140,14 @@ def method(tables: Tables, settings: Mapping[str, Any]) -> str:
     )
 
 
-def _of_inputs(swaps: pd.DataFrame) -> Iterator[Finding]:
+def _of_inputs(tables: Tables) -> Iterator[Finding]:
+    swaps = INTERVENTIONS.of(tables).query("kind == 'swap' and donor == 'inputs'")
     for target, own in swaps.groupby("target"):
+        is_void = (rows := Rows(tables)).take(INTERVENTIONS, own)["effect"].isna().all()
         claim = f"{label(target)} depends on X alone, so its swap takes a donor with another X."
         evidence = "T is the move toward the answer for that X, with the receiver's own Xᵀy."
         limit = "The model gives the same answer for both, so the swap has nothing to carry."
-        yield Finding(claim, evidence, limit if own["effect"].isna().all() else "")
+        yield Finding(rows, claim, evidence, limit if is_void else "")
 
 
 def _swap(row: pd.Series) -> str:
@@ -136,19 +155,24 @@ def _swap(row: pd.Series) -> str:
     return f"T = {with_interval(row, 'effect')} ({place}; {controls_of(row, INTERVENTIONS)})"
 
 
-def _order(verdicts: pd.DataFrame, answer: str) -> Finding:
+def _order(tables: Tables, answer: str) -> Finding:
+    rows, verdicts = Rows(tables), VERDICTS.of(tables)
     k = verdicts["k"].max()
+
+    def at(target: str, layer: int) -> pd.Series:
+        return rows.take(VERDICTS, verdicts.set_index(PLACE, drop=False).loc[target, k, layer])
+
     moment, weights = (analysis.layers_reaching(verdicts, t, k, "pooled") for t in ("xty", "w_ols"))
-    there = verdicts[(verdicts["k"] == k) & (verdicts["layer"] == moment[0])].set_index("target")
+    of_xty, of_w = (fixed(at(target, moment[0])["r2"]) for target in ("xty", "w_ols"))
     evidence = (
-        f"Xᵀy is first found at layer {moment[0]}, where its R² is {fixed(there.loc['xty', 'r2'])} "
-        f"and w_OLS's is {fixed(there.loc['w_ols', 'r2'])}. w_OLS, whose floor is higher, is first "
-        f"found at layer {weights[0]}."
+        f"Xᵀy is first found at layer {moment[0]}, where its R² is {of_xty} and w_OLS's is {of_w}. "
+        f"w_OLS, whose floor is higher, is first found at layer {at('w_ols', weights[0])['layer']}"
     )
     if used := analysis.layers_reaching(verdicts, "w_ols", k, "used"):
-        evidence += f" w_OLS is first used at layer {used[0]}."
+        evidence += f", and first used at layer {at('w_ols', used[0])['layer']}"
     limit = "The order does not show that one is computed from the other."
-    return Finding(f"At k = {k}, {ORDERS[answer]}.", evidence, limit)
+    said = partial(Finding, figures=["algorithm-map", "probes-linear"], decision=XTY_COMES_FIRST)
+    return said(rows, f"At k = {k}, {ORDERS[answer]}.", f"{evidence}.", limit)
 
 
 def charts(tables: Tables) -> Iterator[Chart]:

@@ -1,13 +1,17 @@
 """How any swap is quoted and drawn, beside all of its controls."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 
 from icl_lens.analyses.causal.controls import SwapTable
+from icl_lens.analyses.causal.verdicts import VERDICTS
 from icl_lens.reports.canvas import band
+from icl_lens.reports.finding import HOLDS, SURE, Cell, Rows
 from icl_lens.reports.names import INK, colour, listing
+from icl_lens.reports.sections.decoding import places
 from icl_lens.reports.wording import UP, fixed
 
 
@@ -31,6 +35,15 @@ def why_untestable(swaps: pd.DataFrame) -> str:
         f"{fixed(swaps['whole_move'].max(), UP)} of the distance that a swap should, so a swap "
         "that fails there shows nothing."
     )
+
+
+def cells_of_use(rows: Rows, target: str) -> Iterator[Cell]:
+    """Yields what the table of layers says wherever a target's verdict is `used`."""
+    own = VERDICTS.or_empty(rows.tables)[lambda table: table["target"] == target]
+    used = rows.take(VERDICTS, own[own["verdict"] == "used"])
+    for cell in places.cells(used, own["k"].nunique()):
+        yield cell
+        yield Cell(cell.layer, SURE, "In use: a swap beats every control", HOLDS)
 
 
 def draw(ax: Axes, rows: pd.DataFrame, table: SwapTable, name: str, ink: str) -> None:

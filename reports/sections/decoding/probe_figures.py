@@ -26,11 +26,13 @@ def charts(tables: Tables) -> Iterator[canvas.Chart]:
     for kind, rows in PROBES.of(tables).groupby("head"):
         caption = (
             f"The {label(kind)} head by layer, with 95% intervals. A quantity is found where "
-            "the solid line clears the untrained model, Xᵀy alone and its value at layer 0. "
+            "the solid line clears the highest floor, which is that of the untrained twins, Xᵀy "
+            "alone or layer 0. "
             "If the dotted line stays low, it takes the probe's own pooling to assemble it. "
             "Ticks mark where a control was fitted, if it was carried over to the other layers."
         )
-        yield canvas.Chart(f"probes-{kind}", caption, partial(by_layer, rows, kind))
+        drawing = partial(by_layer, rows, PROBE_VERDICTS.of(tables), kind)
+        yield canvas.Chart(f"probes-{kind}", caption, drawing, [PROBES.name, PROBE_VERDICTS.name])
     caption = (
         "Where each probe looks: its weights s over the prefix, which sum to 1 in each row. "
         "Where R² is near zero they are noise. The scale stops at the 98th percentile."
@@ -64,7 +66,7 @@ def heat_maps(tables: Tables) -> canvas.Plot:
     return canvas.legend_below(figure)
 
 
-def by_layer(probes: pd.DataFrame, kind: str) -> canvas.Plot:
+def by_layer(probes: pd.DataFrame, places: pd.DataFrame, kind: str) -> canvas.Plot:
     targets, ks = in_order(probes), sorted(set(probes["k"]))
     figure, axes = canvas.panels(len(targets), len(ks), 2.1, sharex=True, sharey=True)
     for row, target in zip(axes, targets, strict=True):
@@ -79,6 +81,7 @@ def by_layer(probes: pd.DataFrame, kind: str) -> canvas.Plot:
                 if not (is_fitted := controls[name]["carried_from"].isna()).all():
                     dashed |= {"marker": "|", "markersize": 6, "markevery": is_fitted.tolist()}
                 canvas.band(ax, controls[name], "layer", "r2", colour(name), name, **dashed)
+            canvas.floor(ax, places.merge(controls["none"][["target", "head", "k", "layer"]]))
             ax.set(title=f"{canvas.text(target)}, k = {k}", ylim=(-0.05, 1.03))
         row[0].set(ylabel=f"held-out R², {canvas.text(kind)} head")
     setp(axes[-1], xlabel="layer")

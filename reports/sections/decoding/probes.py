@@ -1,40 +1,36 @@
 """Where each target can be decoded, against its floors."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
+from icl_lens.analyses.decisions import DECISIONS
 from icl_lens.analyses.decoding import probing
 from icl_lens.analyses.programs.conclusions import PROGRAM
+from icl_lens.analyses.programs.tables import LAYERS
 from icl_lens.probes.floors.twins import R2_MARGIN
+from icl_lens.reports.finding import HOLDS, SURE, Cell, Finding, Rows, sentences
 from icl_lens.reports.lead import COMPUTES, HOW_SURE, RULED_OUT
-from icl_lens.reports.names import label, layer_span, listing
+from icl_lens.reports.names import in_prose, label, layer_span, listing
 from icl_lens.reports.presenter import Presenter
+from icl_lens.reports.sections.decoding import places as words
 from icl_lens.reports.sections.decoding.probe_figures import charts, in_order
-from icl_lens.reports.wording import Finding, fixed, where, with_interval
+from icl_lens.reports.wording import fixed, where, with_interval
 from icl_lens.storage.tables import Tables
 from icl_lens.tasks.references.iterates import FAMILIES
 
-RULE = f"The rule: R² must exceed every floor by {R2_MARGIN}, and by the corrected intervals."
-FLOOR_NAMES = {
-    "untrained": "an untrained model could reach",
-    "from_xty": "the true Xᵀy alone gives",
-    "layer 0": "the embedding gives",
-}
-
 
 def findings(tables: Tables) -> Iterator[Finding]:
-    probes, places = probing.PROBES.of(tables), probing.PROBE_VERDICTS.of(tables)
-    for target in in_order(probes):
-        by_kind = dict(list(places[places["target"] == target].groupby("head")))
-        found = replace(_target(target, by_kind, probes[probes["target"] == target]), rule=RULE)
-        yield found.shown_in("probe-maps", probing.PROBE_VERDICTS.name, target=target)
+    for target in in_order(probing.PROBES.of(tables)):
+        yield _target(tables, target)
     yield from _twins(tables)
     if probing.LEAKS.subjects(tables, "yes"):
-        evidence = f"Shuffled targets should score about 0, and reach {fixed(_shuffled(tables))}."
-        yield Finding("Do not trust these probes: something leaks.", evidence)
+        rows = Rows(tables)
+        highest = rows.take(probing.PROBES, _shuffled(tables))["r2"]
+        evidence = f"Shuffled targets should score about 0, and reach {fixed(highest)}."
+        yield Finding(rows, "Do not trust these probes: something leaks.", evidence, is_doubt=True)
 
 
 def lead(tables: Tables) -> dict[str, str]:
@@ -43,11 +39,11 @@ def lead(tables: Tables) -> dict[str, str]:
     if PROGRAM.subjects(tables, "accepted") or probing.LEAKS.subjects(tables, "yes"):
         return {}
     firsts = places[places["found"]].groupby("target")["layer"].min()
-    held = [f"{label(target)} from layer {layer}" for target, layer in firsts.items()]
+    held = [f"{in_prose(target)} from layer {layer}" for target, layer in firsts.items()]
     said = {COMPUTES: f"Probes can read {listing(held)}."} if held else {}
     if held:
         said[HOW_SURE] = "What probes read beats every floor. That alone does not show its use."
-    if missing := [label(target) for target in in_order(places) if target not in firsts]:
+    if missing := [in_prose(target) for target in in_order(places) if target not in firsts]:
         said[RULED_OUT] = f"No probe finds {listing(missing)}, which does not prove absence."
     return said
 
@@ -74,30 +70,39 @@ def method(tables: Tables, settings: Mapping[str, Any]) -> str:
 
 
 def _twins(tables: Tables) -> Iterator[Finding]:
-    health = probing.TWIN_HEALTH.answers(tables)
+    health, spreads = probing.TWIN_HEALTH.answers(tables), probing.TWIN_SPREADS.or_empty(tables)
     for fault in dict.fromkeys(word for word in health.values() if word != "sound"):
-        faulty = list(map(int, probing.TWIN_HEALTH.subjects(tables, fault)))
+        rows, faulty = Rows(tables), list(map(int, probing.TWIN_HEALTH.subjects(tables, fault)))
+        rows.take(DECISIONS, probing.TWIN_HEALTH.rows(tables))
         claim = f"The activations of {len(faulty)} of {len(health)} untrained twins have {fault}."
         if fault in probing.LEFT_OUT:
-            yield Finding(claim, "Those are left out of the floor.")
+            yield Finding(rows, claim, "Those are left out of the floor.")
             continue
-        own = probing.TWIN_SPREADS.of(tables).query("twin in @faulty and model_spread > 0")
-        ratios = own.set_index("layer").eval("spread / model_spread").sort_values()
-        layer, ratio = list(ratios.items())[0 if fault == "collapsed" else -1]
-        evidence = f"At layer {layer}, one varies {ratio:.1g} times as much as the model does."
-        limit = "The floor may be too low. For a wrapped net, `untrained=` builds the twins."
-        yield Finding(claim, evidence, limit)
+        own = spreads[spreads["twin"].isin(faulty) & (spreads["model_spread"] > 0)]
+        by_ratio = own.assign(ratio=own["spread"] / own["model_spread"]).sort_values("ratio")
+        worst = rows.take(probing.TWIN_SPREADS, by_ratio.iloc[0 if fault == "collapsed" else -1])
+        evidence = (
+            f"At layer {worst['layer']}, one varies by {worst['spread']:.2g} between prompts, and "
+            f"the model by {worst['model_spread']:.2g}. The floor may be too low."
+        )
+        advice = "For a wrapped net, `untrained=` builds the twins."
+        yield Finding(rows, claim, evidence, advice, is_doubt=True)
     if probing.ENOUGH_TWINS.subjects(tables, "no"):
-        limit = "Its spread over initialisations is unknown, so a small lead may be chance."
-        yield Finding("The untrained floor rests on fewer than three twins.", "", limit)
-    controls = set(probing.PROBES.of(tables)["control"])
-    if probing.TWINS.name not in tables and "untrained" in controls:
+        (rows := Rows(tables)).take(DECISIONS, probing.ENOUGH_TWINS.rows(tables))
+        claim = "The untrained floor rests on fewer than three twins."
+        evidence = "Its spread over initialisations is unknown, so a small lead may be chance."
+        yield Finding(rows, claim, evidence, is_doubt=True)
+    untrained = probing.PROBES.of(tables).query("control == 'untrained'")
+    if probing.TWINS.name not in tables and len(untrained):
+        (rows := Rows(tables)).take(probing.PROBES, untrained)
+        claim = "These results were made under weaker controls."
         lacks = "They have one untrained twin, no matched swaps, and no check of what a token sees."
-        yield Finding("These results were made under weaker controls.", lacks, "Run them again.")
+        yield Finding(rows, claim, f"{lacks} Run them again.", is_doubt=True)
 
 
-def _shuffled(tables: Tables) -> float:
-    return float(probing.PROBES.of(tables).query("control == 'shuffled'")["r2"].max())
+def _shuffled(tables: Tables) -> pd.Series:
+    """Returns the highest score of shuffled targets."""
+    return probing.PROBES.of(tables).query("control == 'shuffled'").sort_values("r2").iloc[-1]
 
 
 def terms(tables: Tables) -> dict[str, str]:
@@ -108,8 +113,8 @@ def terms(tables: Tables) -> dict[str, str]:
         "Controls": "Untrained is the mean over twins with random weights. From Xᵀy alone gives "
         "the same head the true Xᵀy in place of activations. Best single token forbids pooling. "
         "Shuffled gives each prompt another's target, and must score about 0: its highest R² here "
-        f"is {fixed(_shuffled(tables))}. A control that was not fitted at a layer repeats its "
-        "nearest fit, which the column carried_from of probes.csv names.",
+        f"is {fixed(_shuffled(tables)['r2'])}. A control that was not fitted at a layer repeats "
+        "its nearest fit, which the column carried_from of probes.csv names.",
         "Beating the floors": "R² must exceed what a further untrained twin could reach, given "
         "the spread of those tried; that of layer 0; and, for weights, that of Xᵀy alone. It must "
         f"exceed each by {R2_MARGIN}, and by more than both intervals allow after a Bonferroni "
@@ -117,57 +122,77 @@ def terms(tables: Tables) -> dict[str, str]:
     }
 
 
-def _target(target: str, by_kind: dict[str, pd.DataFrame], probes: pd.DataFrame) -> Finding:
-    name = label(target)
-    if any(places["floor"].isna().any() for places in by_kind.values()):
-        best = pd.concat(by_kind.values()).sort_values("r2").iloc[-1]
+def _target(tables: Tables, target: str) -> Finding:
+    rows, name, kinds = Rows(tables), in_prose(target), probing.PROBE_VERDICTS
+    probes = probing.PROBES.of(tables)[lambda table: table["target"] == target]
+    every = kinds.of(tables)[lambda table: table["target"] == target]
+    by_kind = dict(list(every.groupby("head")))
+    figures = ["probe-maps", *(f"probes-{kind}" for kind in by_kind)]
+    said = partial(Finding, rows, figures=figures, own_rule=words.RULE)
+    if missing := _missing(probes):
+        rows.take(kinds, every.drop_duplicates("layer"))
+    if every["floor"].isna().any():
+        best = rows.take(kinds, every.loc[every["r2"].idxmax()])
         evidence = f"Its R² reaches {with_interval(best, 'r2')} at layer {best['layer']}."
-        return Finding(f"{name} has no floor to be held against.", evidence, _missing(probes))
-    found = {kind: own[own["found"]] for kind, own in by_kind.items() if own["found"].any()}
-    evidence = " ".join(_by_one_kind(kind, places) for kind, places in by_kind.items())
+        return said(f"{name} has no floor to be held against.", evidence, missing)
+    bests = [
+        rows.take(kinds, own.sort_values(["found", "r2"]).iloc[-1]) for own in by_kind.values()
+    ]
+    evidence = " ".join(
+        f"The {label(best['head'])} head does best at layer {best['layer']}, k = {best['k']}: "
+        f"{words.score(best)}."
+        for best in bests
+    )
+    found = dict(list(words.with_verdicts(rows.take(kinds, every[every["found"]])).groupby("head")))
     if not found:
-        claim = f"{name} does not beat its floor at any layer or k tried."
         limit = "That is no proof of absence."
         if all((c.groupby("k")["floor_r2"].max() > 1 - R2_MARGIN).all() for c in by_kind.values()):
             limit = "Its floor is so near 1 that even a perfect probe may fail to beat it."
-        return Finding(claim, evidence, f"{limit} {_missing(probes)}".strip())
+        claim = f"{name} does not beat its floor at any layer or k tried."
+        return said(claim, evidence, sentences(limit, missing))
     kind, places = next(iter(found.items()))
-    how = f"{name} can be decoded linearly," if kind == "linear" else f"An MLP decodes {name}"
-    if kind != "linear" and "linear" in by_kind:
-        how = f"{name} does not beat its floor with the linear head. An MLP decodes it"
-    ks = sorted(set(places["k"]))
-    some = "" if len(ks) == probes["k"].nunique() else f" (at k = {listing(ks)} alone)"
-    claim = f"{how} first at layer {places['layer'].min()}{some}"
-    single = places[places["single"]]
-    if single.empty:
-        claim += ", but only by pooling tokens."
-        limit = f"For the {label(kind)} head no token tried holds it: the probe may add it up."
-    else:
-        claim += f"; from a single token, first at layer {single['layer'].min()}."
-        limit = f"A single token holds it at {where(single)}."
-    if (doubtful := places[places["may_be"].notna()]).size:
-        rivals = listing(map(label, sorted(set(doubtful["may_be"]))))
-        limit += f" At {where(doubtful)}, {rivals} could account for it."
+    claim, limit = _first_found(name, kind, places, "linear" in by_kind, every["k"].nunique())
     if target.partition(":")[0] in FAMILIES:
         limit += " Neighbouring steps decode one another, so this does not place the step."
-    if "fixed_w" in set(probes["control"]):
-        control = probes[(probes["control"] == "fixed_w") & (probes["head"] == kind)]
-        limit += f" A model trained with w fixed reaches {fixed(control['r2'].max())}."
-    return Finding(claim, evidence, f"{limit} {_missing(probes)}".strip())
+    if len(control := probes[(probes["control"] == "fixed_w") & (probes["head"] == kind)]):
+        highest = rows.take(probing.PROBES, control.loc[control["r2"].idxmax()])
+        limit += f" A model trained with w fixed reaches {fixed(highest['r2'])}."
+    more = [f"The {label(k)} head beats its floors at {where(own)}." for k, own in found.items()]
+    more += dict.fromkeys(map(words.one_token, bests))
+    cells = list(_cells(tables, found, every["k"].nunique()))
+    return said(claim, evidence, sentences(limit, missing), more=sentences(*more), cells=cells)
 
 
-def _by_one_kind(kind: str, places: pd.DataFrame) -> str:
-    found = places[places["found"]]
-    best = (found if len(found) else places).sort_values("r2", kind="stable").iloc[-1]
-    start = f"beats its floors at {where(found)}, with at most" if len(found) else "reaches only"
-    sentence = (
-        f"The {label(kind)} head {start} R² = {with_interval(best, 'r2')} (layer {best['layer']}, "
-        f"k = {best['k']}), where {FLOOR_NAMES[best['floor']]} {fixed(best['floor_r2'])}."
-    )
-    if best["single"] and best["single_floor_r2"] < best["floor_r2"]:
-        ours, floor = fixed(best["single_r2"]), fixed(best["single_floor_r2"])
-        sentence += f" The token {best['token']} alone gives {ours}, against a floor of {floor}."
-    return sentence
+def _first_found(
+    name: str, kind: str, places: pd.DataFrame, tried_linear: bool, n_k: int
+) -> tuple[str, str]:
+    """Returns the claim and its limit, for the places where one kind of probe finds a target."""
+    how = f"{name} can be decoded linearly," if kind == "linear" else f"An MLP decodes {name}"
+    if kind != "linear" and tried_linear:
+        how = f"{name} does not beat its floor with the linear head, and an MLP decodes it"
+    ks = sorted(set(places["k"]))
+    some = "" if len(ks) == n_k else f" (at k = {listing(ks)} alone)"
+    claim = f"{how} first at layer {places['layer'].min()}{some}"
+    if len(single := places[places["single"]]):
+        claim += f"; from a single token, first at layer {single['layer'].min()}."
+        limit = f"A single token holds it at {where(single)}."
+    else:
+        claim += ", but only by pooling tokens."
+        limit = f"For the {label(kind)} head no token tried holds it: the probe may add it up."
+    if len(doubtful := places.dropna(subset="may_be")):
+        limit += f" At {where(doubtful)}, {words.rivals(doubtful)} could account for it."
+    return claim, limit
+
+
+def _cells(tables: Tables, found: dict[str, pd.DataFrame], n_k: int) -> Iterator[Cell]:
+    """The linear head's come last, so that an MLP's stand only where it found nothing."""
+    if probing.LEAKS.subjects(tables, "yes"):
+        return
+    for kind in sorted(found, reverse=True):
+        for cell in words.cells(found[kind], n_k, "" if kind == "linear" else ", by an MLP"):
+            yield cell
+            if LAYERS.name not in tables:
+                yield Cell(cell.layer, SURE, "Decoded, but not shown to be used", HOLDS)
 
 
 def _missing(probes: pd.DataFrame) -> str:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,6 @@ import pandas as pd
 from matplotlib.artist import setp
 from matplotlib.colors import Normalize
 
-from icl_lens.analyses.causal.verdicts import VERDICTS
 from icl_lens.analyses.decoding.registers import (
     ABOVE_TWINS,
     BOUNDS,
@@ -24,10 +22,11 @@ from icl_lens.analyses.decoding.registers import (
 )
 from icl_lens.probes.symmetry.scanning import N_RANKS
 from icl_lens.reports import canvas
+from icl_lens.reports.finding import HOLDS, Cell, Finding, Rows, sentences
 from icl_lens.reports.lead import RULED_OUT
-from icl_lens.reports.names import BLUE, GREEN, GREY, ORANGE, label, layer_span, listing, role_label
+from icl_lens.reports.names import BLUE, GREEN, GREY, ORANGE, layer_span, listing, role_label
 from icl_lens.reports.presenter import Presenter
-from icl_lens.reports.wording import UP, Finding, fixed, with_interval
+from icl_lens.reports.wording import UP, fixed, with_interval
 from icl_lens.storage.tables import Tables
 
 KINDS = {
@@ -35,7 +34,7 @@ KINDS = {
     "x_like": ("point-like", ORANGE),
     "y_like": ("label-like", GREEN),
 }
-RULE = f"The rule: a consistency surely above {REGISTER}, and {ABOVE_TWINS} above the twins'."
+RULE = f"a consistency surely above {REGISTER}, and {ABOVE_TWINS} above the twins'"
 TERMS = {
     "The symmetry scan": "Each prompt is run in copies whose x is turned by a random rotation Q "
     "and whose y is multiplied by a random sign s. A weight-like quantity v becomes sQv, as Xᵀy, "
@@ -47,10 +46,9 @@ TERMS = {
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
-    yield _ruled_out(tables).decided_by(WEIGHTS_RULED_OUT.about(BOUNDS.of(tables)["k"].max()))
+    yield _ruled_out(tables)
     if REGISTER_COUNTS.name in tables:
-        found = _registers(REGISTERS.of(tables), REGISTER_COUNTS.of(tables))
-        yield replace(found, rule=RULE).shown_in("registers", REGISTER_COUNTS.name)
+        yield _registers(tables)
 
 
 def lead(tables: Tables) -> dict[str, str]:
@@ -81,53 +79,45 @@ def _ruled_out(tables: Tables) -> Finding:
     )
     if "tested" in set(BOUNDS.of(tables)["symmetry"]):
         limit += " It needs the task's symmetry, which passed a test that cannot prove it."
-    bounds, low, sentences = highest_bounds(tables).query("layer > 0"), {}, []
-    for k, rows in list(bounds.groupby("k"))[::-1]:
+    rows, bounds, parts = Rows(tables), highest_bounds(tables).query("layer > 0"), []
+    decision = WEIGHTS_RULED_OUT.about(BOUNDS.of(tables)["k"].max())
+    said = partial(Finding, rows, figures=["bounds"], decision=decision)
+    for k, own in list(bounds.groupby("k"))[::-1]:
         layers = map(int, WEIGHTS_RULED_OUT.about(k).subjects(tables, "yes"))
-        if len(here := rows[rows["layer"].isin(list(layers))]):
-            low[k] = here
-            most, token = fixed(here["bound"].max(), UP), here["token"].iloc[0]
-            sentences.append(f"{most} from {token} at {layer_span(here['layer'])} (k = {k})")
-    if not low:
+        if len(here := own[own["layer"].isin(list(layers))]):
+            low = rows.take(BOUNDS, BOUNDS.of(tables).merge(here[["k", "layer"]]))
+            most, token = fixed(low["bound"].max(), UP), here["token"].iloc[0]
+            parts.append(f"{most} from {token} at {layer_span(here['layer'])} (k = {k})")
+    if not parts:
+        rows.take(BOUNDS, bounds[["k", "layer"]])
         claim = "The symmetry scan does not rule out a weight vector in a single token."
         evidence = (
-            f"Past the embedding, no layer's bound on R² is below {LOW_BOUND}. A high bound is "
-            "no finding: it also comes from too few prompts."
+            "Past the embedding, no layer's bound on R² is low. A high bound is no finding, since "
+            "it also comes from too few prompts."
         )
-        return Finding(claim, evidence)
-    claim = f"No weight-like target can be decoded linearly with an R² above {sentences[0]}."
+        return said(claim, evidence)
+    claim = f"No weight-like target can be decoded linearly with an R² above {parts[0]}."
     evidence = "That holds for Xᵀy, w_OLS and every ridge or iterate, whether probed for or not."
-    if sentences[1:]:
-        evidence += f" Also ruled out is an R² above {'; '.join(sentences[1:])}."
-    top = bounds.loc[bounds["bound"].idxmax()]
-    if top["bound"] >= LOW_BOUND:
-        place = f"layer {top['layer']}, k = {top['k']}"
+    scanned = BOUNDS.of(tables).query("layer > 0")
+    if (top := scanned.loc[scanned["bound"].idxmax()])["bound"] >= LOW_BOUND:
+        place = f"layer {rows.take(BOUNDS, top)['layer']}, k = {top['k']}"
         evidence += f" Elsewhere the bound reaches {fixed(top['bound'], UP)} ({place})."
-    return Finding(claim, evidence + _beside_verdicts(tables, pd.concat(low.values())), limit)
+    more = f"Also ruled out is an R² above {'; '.join(parts[1:])}." if parts[1:] else ""
+    return said(claim, evidence, limit, more=more)
 
 
-def _beside_verdicts(tables: Tables, low: pd.DataFrame) -> str:
-    if VERDICTS.name not in tables:
-        return ""
-    places = VERDICTS.of(tables).dropna(subset="ruled_out_r2").query("layer > 0")
-    shares = [
-        f"{len(own.merge(low, on=['k', 'layer']))} of the {len(own)} where {label(target)} is"
-        for target, own in places.groupby("target")
-    ]
-    return (
-        f" Of the places past layer 0, that covers {listing(shares)} not found." if shares else ""
-    )
-
-
-def _registers(registers: pd.DataFrame, counts: pd.DataFrame) -> Finding:
-    learned, sentences = counts[counts["n_learned"] > 0], []
-    for (kind, role), rows in learned.groupby(["kind", "token"]):
-        name, most = KINDS[kind][0].capitalize(), rows["n_learned"].max()
+def _registers(tables: Tables) -> Finding:
+    rows, more, cells = Rows(tables), [], []
+    learned = rows.take(REGISTER_COUNTS, REGISTER_COUNTS.of(tables).query("n_learned > 0"))
+    for (kind, role), own in learned.groupby(["kind", "token"]):
+        name, most = KINDS[kind][0].capitalize(), own["n_learned"].max()
         count = "one" if most == 1 else f"up to {most}"
-        sentences.append(f"{name}, in {role_label(role)}: {count} at {layer_span(rows['layer'])}.")
-    weights = registers[registers["kind"] == "w_like"]
-    top = weights.loc[weights["consistency"].idxmax()]
-    sentences.append(
+        more.append(f"{name}, in {role_label(role)}: {count} at {layer_span(own['layer'])}.")
+    for layer in learned.query("kind == 'w_like'")["layer"].unique():
+        cells.append(Cell(layer, HOLDS, "a weight-like register", "register"))
+    weights = REGISTERS.of(tables).query("kind == 'w_like'")
+    top = rows.take(REGISTERS, weights.loc[weights["consistency"].idxmax()])
+    evidence = (
         f"The best weight-like read-out has a consistency of {with_interval(top, 'consistency')} "
         f"(layer {top['layer']}, {role_label(top['token'])}; untrained, {fixed(top['untrained'])})."
     )
@@ -138,9 +128,11 @@ def _registers(registers: pd.DataFrame, counts: pd.DataFrame) -> Finding:
     limit = (
         "A register's kind does not say which quantity it holds, or that the model uses it. The "
         "last few tokens of a role share one read-out, so a code that changes with position is "
-        f"missed. At most {N_RANKS} of a kind are sought."
+        "missed."
     )
-    return Finding(claim, " ".join(sentences), limit)
+    rule = f"{RULE}; at most {N_RANKS} of a kind are sought"
+    said = partial(Finding, figures=["registers"], own_rule=rule, cells=cells)
+    return said(rows, claim, evidence, limit, more=sentences(*more))
 
 
 def charts(tables: Tables) -> Iterator[canvas.Chart]:

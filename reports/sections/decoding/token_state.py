@@ -11,18 +11,15 @@ from icl_lens.analyses.decoding import token_verdicts as specs
 from icl_lens.analyses.decoding.token_state import TOKEN_PROBES_LEAK, TokenProbing
 from icl_lens.analyses.decoding.token_verdicts import TOKEN_PROBES, TOKEN_SWAPS, TOKEN_VERDICTS
 from icl_lens.probes.floors.twins import R2_MARGIN
-from icl_lens.reports.canvas import Chart, Plot, band, legend_below, panels, text
-from icl_lens.reports.names import INK, colour, label, layer_span, role_label
+from icl_lens.reports.canvas import Chart, Plot, band, floor, legend_below, panels, text
+from icl_lens.reports.finding import HOLDS, Cell, Finding, Rows, sentences
+from icl_lens.reports.names import INK, colour, in_prose, layer_span, role_label
 from icl_lens.reports.presenter import Presenter
 from icl_lens.reports.sections.causal.swaps import controls_of, draw, full_range, why_untestable
-from icl_lens.reports.wording import Finding, fixed, with_interval
+from icl_lens.reports.sections.decoding.places import RULE, score
+from icl_lens.reports.wording import fixed, with_interval
 from icl_lens.storage.tables import Tables
 
-FLOOR_NAMES = {
-    "untrained": "an untrained model may give",
-    "own_input": "the token's own input gives",
-    "layer 0": "the embedding gives",
-}
 TERMS = {
     "Per-token probes": "A per-token target has a value for each point. One linear probe reads it "
     "from every token of a role, each position centred by itself. It is stored where that beats "
@@ -32,41 +29,46 @@ TERMS = {
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
-    for target in specs.TOKEN_TARGETS.of(tables).itertuples():
-        if target.scope != "token":
-            yield _flattened(target)
-        if target.scope != "flattened":
+    for target in specs.TOKEN_TARGETS.of(tables).to_dict("records"):
+        if target["scope"] != "token":
+            yield _flattened(tables, target)
+        if target["scope"] != "flattened":
             places = TOKEN_VERDICTS.of(tables)
-            for role, own in places[places["target"] == target.target].groupby("token"):
-                found = _at_role(target, role, own, tables)
-                yield found.shown_in("", TOKEN_VERDICTS.name, target=target.target, token=role)
+            for _, own in places[places["target"] == target["target"]].groupby("token"):
+                yield _at_role(tables, own, target["sees_later"])
     if TOKEN_PROBES_LEAK.subjects(tables, "yes"):
-        evidence = "Shuffled targets should score about 0, and do not."
-        yield Finding("Do not trust the per-token probes: something leaks.", evidence)
+        rows = Rows(tables)
+        shuffled = rows.take(TOKEN_PROBES, TOKEN_PROBES.of(tables).query("control == 'shuffled'"))
+        claim = "Do not trust the per-token probes: something leaks."
+        evidence = (
+            f"Shuffled targets should score about 0, and reach {fixed(shuffled['r2'].max())}."
+        )
+        yield Finding(rows, claim, evidence, is_doubt=True)
 
 
-def _flattened(target: Any) -> Finding:
-    claim = f"{target.target} has a value for each example, and was flattened into one vector."
+def _flattened(tables: Tables, target: Any) -> Finding:
+    name = (rows := Rows(tables)).take(specs.TOKEN_TARGETS, target)["target"]
+    claim = f"{name} has a value for each example, and was flattened into one vector."
     evidence = (
         "A probe of that vector asks for every example's value from one read-out, so it can fail "
         "where each token holds its own."
     )
-    if target.scope == "both":
+    if target["scope"] == "both":
         evidence += " It was also probed token by token."
-    limit = f'Set {target.target}.scope to "token" or "prompt" to say which is meant.'
-    return Finding(claim, evidence, limit)
+    limit = f'Set {name}.scope to "token" or "prompt" to say which is meant.'
+    return Finding(rows, claim, evidence, limit)
 
 
-def _at_role(target: Any, role: str, places: pd.DataFrame, tables: Tables) -> Finding:
-    name, tokens = label(target.target), role_label(role)
-    held, used = places[places["verdict"] != "not_found"], places[places["verdict"] == "used"]
-    best = (held if len(held) else places).sort_values("r2", kind="stable").iloc[-1]
+def _at_role(tables: Tables, places: pd.DataFrame, sees_later: bool) -> Finding:
+    places = (rows := Rows(tables)).take(TOKEN_VERDICTS, places)
+    places = places.assign(found=places["verdict"] != "not_found")
+    held, used = places[places["found"]], places[places["verdict"] == "used"]
+    best, figures, limits = places.sort_values(["found", "r2"]).iloc[-1], ["token-probes"], []
+    name, tokens = in_prose(best["target"]), role_label(best["token"])
     evidence = (
-        f"One linear probe for all of them, up to k = {target.k}, reaches R² = "
-        f"{with_interval(best, 'r2')} at layer {best['layer']}, where "
-        f"{FLOOR_NAMES[best['floor']]} {fixed(best['floor_r2'])}."
+        f"One linear probe for all of them, up to k = {best['k']}, does best at layer "
+        f"{best['layer']}: {score(best)}."
     )
-    limits = []
     if held.empty:
         claim = f"{name} does not beat its floors in {tokens}."
         if (places["floor_r2"] > 1 - R2_MARGIN)[places["r2"] > 1 - R2_MARGIN].any():
@@ -78,10 +80,12 @@ def _at_role(target: Any, role: str, places: pd.DataFrame, tables: Tables) -> Fi
         claim += f", and is used at {layer_span(used['layer'])}." if len(used) else "."
         limits.append("A quantity that is close to it would be decoded nearly as well.")
         swaps = TOKEN_SWAPS.or_empty(tables).merge(held[[*specs.PLACE, "verdict", "use_test"]])
-        untestable = swaps[swaps["use_test"] == CANNOT_BE_TESTED]
+        untestable = rows.take(TOKEN_SWAPS, swaps[swaps["use_test"] == CANNOT_BE_TESTED])
         tested = swaps.drop(untestable.index).dropna(subset="effect")
         if len(tested := tested[tested["verdict"] == "used"] if len(used) else tested):
-            evidence += f" {_swap(tested.loc[tested['effect'].idxmax()], len(used) > 0)}"
+            top = rows.take(TOKEN_SWAPS, tested.loc[tested["effect"].idxmax()])
+            evidence += f" {_swap(top, len(used) > 0)}"
+            figures.append("token-swaps")
         if len(untestable):
             layers = layer_span(untestable["layer"])
             limits += [f"At {layers}, its use {CANNOT_BE_TESTED}.", why_untestable(untestable)]
@@ -89,13 +93,20 @@ def _at_role(target: Any, role: str, places: pd.DataFrame, tables: Tables) -> Fi
             limits.append("No swap shows whether the model uses it there.")
         if len(used):
             limits.append("What is used may be something else that the same directions hold.")
-    if target.sees_later:
+    if sees_later:
         limits.append("Its value depends on later points, which no probe on that token can see.")
     if specs.TOKEN_TWINS.name not in tables:
         limits.append("The floor from an untrained model is missing.")
     if len(places) <= places["layer"].max():
         limits.append(f"Probed: only {layer_span(places['layer'])}.")
-    return Finding(claim, evidence, " ".join(limits))
+    about = f"{name}, in {tokens}"
+    cells = [
+        Cell(row.layer, HOLDS, f"{about}, and in use" if row.verdict == "used" else about, about)
+        for row in held.itertuples()
+        if not TOKEN_PROBES_LEAK.subjects(tables, "yes")
+    ]
+    said = partial(Finding, figures=figures, own_rule=RULE, cells=cells)
+    return said(rows, claim, evidence, sentences(*limits))
 
 
 def _swap(row: pd.Series, passes: bool) -> str:
@@ -146,6 +157,7 @@ def by_layer(probes: pd.DataFrame, verdicts: pd.DataFrame) -> Plot:
                 dashed = {"linestyle": "--", "marker": "_" if len(line) == 1 else ""}
                 band(ax, line, "layer", "r2", colour(control), control, **dashed)
         places = verdicts.merge(rows[["target", "token"]].drop_duplicates())
+        floor(ax, places)
         for verdict, fill in {"stored": "none", "used": INK}.items():
             if len(own := places[places["verdict"] == verdict]):
                 ring = {"facecolor": fill, "edgecolor": INK, "linewidth": 0.7, "zorder": 3}

@@ -7,37 +7,43 @@ import pandas as pd
 
 from icl_lens.analyses.noise.shrinkage import PENALTY_RISES, SHRINKAGE, Shrinkage
 from icl_lens.reports.canvas import Chart, Plot, band, legend_below, panels, text
+from icl_lens.reports.finding import Finding, Rows
 from icl_lens.reports.names import GREY, colour, listing
 from icl_lens.reports.presenter import Presenter
-from icl_lens.reports.wording import Finding, precise, small
+from icl_lens.reports.wording import precise, small
 from icl_lens.storage.tables import Tables
 
 METHOD = "At each level of noise, we found the ridge nearest its answers (Bai et al., 2023)."
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
-    for model, rows in SHRINKAGE.of(tables).groupby("model", sort=False):
+    for model, own in SHRINKAGE.of(tables).groupby("model", sort=False):
         for span, answer in PENALTY_RISES.answers(tables, model).items():
-            yield _penalties(rows, span, answer).decided_by(PENALTY_RISES).shown_in(model=model)
+            yield _penalties(Rows(tables), own, span, answer)
 
 
-def _penalties(table: pd.DataFrame, span: str, answer: str) -> Finding:
-    by_noise = table.set_index(["predictor", "noise"]).sort_index()
+def _penalties(rows: Rows, table: pd.DataFrame, span: str, answer: str) -> Finding:
+    by_noise = rows.take(SHRINKAGE, table).set_index(["predictor", "noise"]).sort_index()
     ours, bayes = by_noise.loc["model"], by_noise.loc["bayes"]
     does = "rises" if answer == "yes" else "is not shown to rise"
     claim = f"The λ that best explains {table['model'].iloc[0]} {does} {span}."
     sigmas = sorted({*ours[ours["seen"]].index, ours.index[0], ours.index[-1]})
     parts = [
         f"{precise(row['penalty'], row['low'], row['high'], 2)} at σ = {sigma:g}"
-        f"{'' if row['seen'] else ', outside its task'} (Bayes for its task: "
-        f"{small(bayes.loc[sigma, 'penalty'])}; knowing σ: {small(row['ideal'])})"
+        f"{'' if row['seen'] else ' (outside its task)'}"
         for sigma, row in ours.loc[sigmas].iterrows()
     ]
+    evidence = (
+        f"At k = {table['k'].iloc[0]}, it is {listing(parts)}. Bayes for its task has "
+        f"{listing(map(small, bayes.loc[sigmas, 'penalty']))} there, and knowing σ would give "
+        f"{listing(map(small, ours.loc[sigmas, 'ideal']))}."
+    )
     least, most = small(ours["spd"].min()), small(ours["spd"].max())
     limit = f"The nearest ridge need not be near: its SPD is {least} to {most}."
     if ours["seen"].sum() == 1:
         limit += " Its task has one σ, so a rise is no sign of a learned choice between ridges."
-    return Finding(claim, f"At k = {table['k'].iloc[0]}, it is {listing(parts)}.", limit)
+    figures = ["shrinkage"] if sigmas[0] > 0 else []  # its axis of σ is logarithmic
+    return Finding(rows, claim, evidence, limit, figures=figures, decision=PENALTY_RISES)
 
 
 def charts(tables: Tables) -> Iterator[Chart]:

@@ -1,5 +1,7 @@
 """The figures of an extraction."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -11,7 +13,7 @@ from icl_lens.analyses.programs import conclusions
 from icl_lens.analyses.programs import tables as specs
 from icl_lens.analyses.programs.tests.acceptance import ALIKE
 from icl_lens.reports import canvas
-from icl_lens.reports.canvas import Plot
+from icl_lens.reports.canvas import Chart, Plot
 from icl_lens.reports.names import BLUE, GREY, INK, OLIVE, SKY, colour
 from icl_lens.storage.tables import Tables
 
@@ -20,8 +22,34 @@ ROW_HEIGHT, SMALLEST = 0.24, 1e-5
 SHORT = {"identified": "ident.", "consistent": "consis.", "unexplained": "unexpl.", "idle": "idle"}
 
 
-def step_grid(tables: Tables) -> pd.DataFrame:
-    """Returns the text of `plot_program`'s grid, with a column for each layer. Where no rule
+def charts(tables: Tables) -> Iterator[Chart]:
+    shown = (specs.PROGRAMS, specs.LAYERS, specs.FLOORS, specs.STATES, specs.STITCHING, specs.EDITS)
+    drawn = [spec.name for spec in shown if spec.name in tables]
+    caption = (
+        "Top: each layer's verdict (identified, consistent, unexplained or idle), its step and "
+        "constants, and the heads that do it. Then: what each program leaves unexplained of a "
+        "layer's answer lens, where none can pass the dotted floor; the program's registers, "
+        "decoded from the stream, with untrained twins dashed; how far the answers move when a "
+        "program's state replaces the stream, where `none` takes no step; and how alike the model "
+        "and the program move when one register is edited."
+    )
+    yield Chart("program", caption, partial(program_figure, tables), drawn)
+    caption = (
+        "How far each program's and each reference's answers are from the model's, with 95% "
+        "intervals. No program can get below the model's own asymmetry."
+    )
+    yield Chart("program-answers", caption, partial(answers_figure, tables), [specs.ANSWERS.name])
+    caption = (
+        "Tries to break the program. Left: the examples are reversed, and the lens's move is "
+        "correlated with the program's; a solver that ignores the order has 0. Right: distance "
+        "from the model's answers, on prompts unlike those that anything was fitted to."
+    )
+    drawn = [specs.ORDER.name, specs.SHIFTS.name]
+    yield Chart("program-stress", caption, partial(stress_figure, tables), drawn)
+
+
+def step_grid(tables: Tables, with_constants: bool = True) -> pd.DataFrame:
+    """Returns the text of a grid, with a column for each layer. Where no rule
     applies, that is only the verdicts."""
     steps, rates = conclusions.STEP_OF_LAYER.answers(tables), conclusions.rates_of_chosen(tables)
     layers, grid = specs.LAYERS.or_empty(tables).set_index("layer"), {}
@@ -33,7 +61,7 @@ def step_grid(tables: Tables) -> pd.DataFrame:
     refinements = list(specs.REFINEMENTS) if rates else []  # a user's family has neither
     own = own.loc[list(map(int, steps)), own.any() & ~own.columns.isin(refinements)]
     grid["step"] = pd.Series(steps.values(), own.index)
-    for name in own:
+    for name in own if with_constants else ():
         is_rate = name in rates and name.startswith("rate")
         title = f"rate of ${rates[name]}$" if is_rate else canvas.text(name)
         grid[f"its {title}" if title in ("verdict", "step", "heads") else title] = (
@@ -53,10 +81,10 @@ def _short(value: float) -> str:
     return f"{value:.0f}" if 10 <= abs(value) < 1e4 else f"{value:.2g}"
 
 
-def plot_program(ax: Axes, tables: Tables) -> None:
-    """Draws each layer's verdict, and its step of the program. A step has its rule's colour where
+def plot_program(ax: Axes, tables: Tables, grid: pd.DataFrame) -> None:
+    """Draws a `step_grid`: each layer's verdict, and its step. A step has its rule's colour where
     the tests pass, and is otherwise grey."""
-    grid, name = step_grid(tables), specs.chosen_program(tables)
+    name = specs.chosen_program(tables)
     is_accepted = bool(conclusions.PROGRAM.subjects(tables, "accepted"))
     layers, size = (
         specs.LAYERS.or_empty(tables).set_index("layer"),
@@ -82,7 +110,7 @@ def program_figure(tables: Tables) -> Plot:
     grid = step_grid(tables)
     figure, axes = canvas.panels(2, 2, 2.3, banner=ROW_HEIGHT * len(grid) + 0.2)
     top, (lenses, state, stitching, edits) = axes[0, 0], axes[1:].flat
-    plot_program(top, tables)
+    plot_program(top, tables, grid)
     layers = sorted({*specs.PROGRAMS.of(tables)["layer"], *grid.columns})
     top.set(xlim=(layers[0] - 0.5, layers[-1] + 0.5), xlabel="layer")
     top.set_xticks(layers[:: -(-len(layers) // 25)])

@@ -1,19 +1,24 @@
 """What is said of each layer's rule."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import pandas as pd
 
+from icl_lens.analyses.programs import conclusions
 from icl_lens.analyses.programs import tables as specs
+from icl_lens.reports.finding import HOLDS, SURE, UPDATE, Cell, Finding, Rows, sentences
 from icl_lens.reports.names import label, layer_span, listing
 from icl_lens.reports.sections.programs.tests import faults
-from icl_lens.reports.wording import Finding, fixed
+from icl_lens.reports.wording import fixed, some_of
 from icl_lens.storage.tables import Tables
 
 VERDICTS = ("identified", "consistent", "unexplained", "idle")
 
 
-def by_layer(tables: Tables) -> str:
+def by_layer(table: pd.DataFrame) -> str:
     """Returns one sentence that gives every layer's verdict, the surest first."""
-    table, parts = specs.LAYERS.of(tables), []
+    parts = []
     for verdict in VERDICTS:
         rows = table[table["verdict"] == verdict]
         for rule, own in rows.groupby(
@@ -26,28 +31,79 @@ def by_layer(tables: Tables) -> str:
     return f"{sentence[0].upper()}{sentence[1:]}."
 
 
-def finding(tables: Tables) -> Finding:
-    table, said = specs.LAYERS.of(tables), []
-    named = table[table["verdict"] == "identified"]
-    if len(edited := named.dropna(subset="edit_correlation")):
-        said.append(
-            f"Where a rule is identified, edits correlate by {_span(edited['edit_correlation'])}."
-        )
-    for ties, rows in table[table["verdict"] == "consistent"].groupby("ties", sort=False):
-        rivals = listing(map(label, ties.split(", ")))
-        said.append(f"At {layer_span(rows['layer'])}, the tests cannot tell it from {rivals}.")
+def _fault(row: Any) -> str:
+    is_early = row["rule"] == "none"
+    return "takes no step, and one is needed" if is_early else faults(row["failed"].split(", "))
+
+
+def shortfalls(table: pd.DataFrame) -> list[str]:
+    """Returns a clause for each way in which the program fails at some layers."""
     failing = table[table["verdict"] == "unexplained"]
-    reasons = [
-        f"at {layer_span(rows['layer'])} it {faults(failed.split(', '))}"
-        for failed, rows in failing[failing["rule"] != "none"].groupby("failed", sort=False)
-    ]
-    if len(early := failing[failing["rule"] == "none"]):
-        reasons.insert(0, f"at {layer_span(early['layer'])} it takes no step, and one is needed")
-    if reasons:
-        said.append(f"The program falls short: {'; '.join(reasons)}.")
+    by_fault = failing.groupby(
+        [_fault(row) for _, row in failing.iterrows()] or "layer", sort=False
+    )
+    return [f"at {layer_span(own['layer'])} it {fault}" for fault, own in by_fault]
+
+
+def ties(table: pd.DataFrame) -> list[str]:
+    """Returns a clause for each rule that is the nearest to do as well at some layers."""
+    tied = table[table["verdict"] == "consistent"]
+    nearest = tied.groupby(tied["ties"].map(lambda names: names.split(", ")[0]), sort=False)
+    return [f"at {layer_span(own['layer'])} {label(name)} does as well" for name, own in nearest]
+
+
+def finding(tables: Tables) -> Finding:
+    table = (rows := Rows(tables)).take(specs.LAYERS, specs.LAYERS.of(tables))
+    named, evidence, more = table[table["verdict"] == "identified"], [], []
+    if short := shortfalls(table):
+        evidence.append(f"The program falls short: {'; '.join(short)}.")
+    if tied := "; ".join(ties(table)):
+        evidence.append(f"A{tied[1:]}.")
+    if len(edits := named["edit_correlation"].dropna()):
+        span = " to ".join(dict.fromkeys([fixed(edits.min()), fixed(edits.max())]))
+        more.append(f"Where a rule is identified, edits correlate by {span}.")
+    for names, own in table[table["verdict"] == "consistent"].groupby("ties", sort=False):
+        rivals = listing(map(label, names.split(", ")))
+        more.append(f"At {layer_span(own['layer'])}, the tests cannot tell it from {rivals}.")
     limit = "A rule is identified among those tried, and one that was not tried could do as well."
-    return Finding(by_layer(tables), " ".join(said), limit if len(named) else "")
+    return Finding(
+        rows,
+        by_layer(table),
+        sentences(*evidence),
+        limit if len(named) else "",
+        more=sentences(*more),
+        figures=["program"],
+        cells=[cell for _, row in table.iterrows() for cell in _cells(rows, row)],
+    )
 
 
-def _span(values: pd.Series) -> str:
-    return " to ".join(dict.fromkeys([fixed(values.min()), fixed(values.max())]))
+def how_sure(row: Any) -> str:
+    """Returns the verdict of a row of `program_layers`, with its reason."""
+    if row["verdict"] == "consistent":
+        rivals = some_of(list(map(label, row["ties"].split(", "))), 2)
+        return f"Consistent, but not told from {rivals}"
+    if row["verdict"] == "unexplained":
+        return f"Unexplained: the program {_fault(row)}"
+    if row["verdict"] == "identified":
+        return "Identified: every other rule tried does worse"
+    return "Idle: no step is taken, and none is needed"
+
+
+def _cells(rows: Rows, row: pd.Series) -> Iterator[Cell]:
+    layer, tables = row["layer"], rows.tables
+    yield Cell(layer, SURE, how_sure(row))
+    if row["verdict"] not in specs.EXPLAINED:
+        yield Cell(layer, UPDATE, "None" if row["verdict"] == "idle" else "Not found")
+        return
+    is_accepted = conclusions.PROGRAM.subjects(tables, "accepted")
+    whole = "" if is_accepted else ", in a program that is not accepted"
+    step = conclusions.STEP_OF_LAYER.answers(tables)[str(layer)]
+    yield Cell(layer, UPDATE, f"Step {step} of {label(row['rule'])}{whole}")
+    # A layer passes only if each register that the program carries on is decoded there.
+    carried = {"answer", *specs.EDITS.of_chosen(tables)["part"]}
+    states = specs.STATES.of_chosen(tables)
+    there = rows.take(
+        specs.STATES, states[states["part"].isin(carried) & (states["layer"] == layer)]
+    )
+    if len(there):
+        yield Cell(layer, HOLDS, f"the program's {listing(there['part'].unique())}", "state")

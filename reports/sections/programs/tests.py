@@ -71,11 +71,11 @@ def outcomes(tables: Tables, program: str) -> pd.DataFrame:
     return rows if specs.LAYERS.name in tables else rows.rename({"stitching": "stitched_move"})
 
 
-def in_words(rows: pd.DataFrame, with_limits: bool = True) -> list[str]:
+def in_words(rows: pd.DataFrame) -> list[str]:
     """Returns a clause for each of some rows of `outcomes`."""
     clauses = []
     for test, row in rows.iterrows():
-        limit = f", where {TESTS[test].limit.format(f'{row.threshold:g}')} passes" * with_limits
+        limit = f", where {TESTS[test].limit.format(f'{row.threshold:g}')} passes"
         is_void = test == "stitching" and math.isnan(row["value"])
         clause = TESTS[test].value.format(f"{row['value']:.2g}") + limit
         clauses.append("no layer holds anything that the answers need" if is_void else clause)

@@ -7,28 +7,32 @@ import pandas as pd
 
 from icl_lens.analyses.trees.leaves import FAVOURS_LEAF, LEAVES, Leaves
 from icl_lens.reports.canvas import Chart, Plot, legend_below, panels, text
+from icl_lens.reports.finding import Finding, Rows
 from icl_lens.reports.names import colour
 from icl_lens.reports.presenter import Presenter
-from icl_lens.reports.wording import Finding, fixed, some_of, with_interval
+from icl_lens.reports.sections.attention import head_cells
+from icl_lens.reports.wording import fixed, some_of, with_interval
 from icl_lens.storage.tables import Tables
 
 CONTROLS = ("other_tree", "other_query", "chance", "untrained")
 
 
-def _leaves(tables: Tables) -> Finding:
-    table, passed = LEAVES.of(tables), FAVOURS_LEAF.subjects(tables, "yes")
-    top = table.loc[table["excess"].idxmax()]
+def findings(tables: Tables) -> Iterator[Finding]:
+    rows, table, passed = Rows(tables), LEAVES.of(tables), FAVOURS_LEAF.subjects(tables, "yes")
+    named = rows.take(LEAVES, table[table["site"].isin(passed)])
+    top = rows.take(LEAVES, table.loc[(named if passed else table)["excess"].idxmax()])
     evidence = (
         f"At k = {top['k']}, {top['site']} gives those examples {with_interval(top, 'value')} of "
         f"the query's attention. Spread evenly, it would be {fixed(top['chance'])}; the query's "
         f"leaf in an unrelated tree gets {fixed(top['other_tree'])}; another query's leaf gets "
         f"{fixed(top['other_query'])}; and the untrained head gives {fixed(top['untrained'])}."
     )
-    if not passed:
-        return Finding("No head is shown to favour the examples in the query's own leaf.", evidence)
-    claim = f"Attention favours the query's own leaf, in {some_of(passed)}."
-    limit = "Where a head looks does not show that the answer depends on it: see its ablation."
-    return Finding(claim, evidence, limit)
+    claim, limit = "No head is shown to favour the examples in the query's own leaf.", ""
+    if passed:
+        claim = f"Attention favours the query's own leaf, in {some_of(passed)}."
+        limit = "Where a head looks does not show that the answer depends on it: see its ablation."
+    said = partial(Finding, figures=["leaves"], decision=FAVOURS_LEAF)
+    yield said(rows, claim, evidence, limit, cells=list(head_cells(named, "attention to the leaf")))
 
 
 def charts(tables: Tables) -> Iterator[Chart]:
@@ -53,4 +57,4 @@ def by_head(leaves: pd.DataFrame) -> Plot:
 
 
 TITLE = "Where does it look, in a tree?"
-PRESENTER = Presenter(Leaves, TITLE, charts, lambda t: [_leaves(t).decided_by(FAVOURS_LEAF)])
+PRESENTER = Presenter(Leaves, TITLE, charts, findings)

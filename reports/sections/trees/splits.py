@@ -6,15 +6,17 @@ from functools import partial
 from icl_lens.analyses.trees import splits
 from icl_lens.analyses.trees.splits import CELL_LIKENESS, CELL_PROBES, CELL_SWAPS, LABEL_NOISE
 from icl_lens.reports.canvas import Chart, Plot, band, key, legend_below, panels
+from icl_lens.reports.finding import HOLDS, Cell, Finding, Rows
 from icl_lens.reports.lead import COMPUTES, HOW_SURE
 from icl_lens.reports.names import colour, label, layer_span, listing
 from icl_lens.reports.presenter import Presenter
 from icl_lens.reports.sections.causal.swaps import controls_of, draw, why_untestable
-from icl_lens.reports.wording import Finding, fixed, precise, with_interval
+from icl_lens.reports.wording import fixed, precise, with_interval
 from icl_lens.storage.tables import Tables
 
 LEARNERS = {"bayes": "Bayes's", "greedy": "the greedy learner's", "neither": "neither learner's"}
 WHERE = {"query": "at the query", "all": "at every token"}
+PATH = "the splits on the query's path"
 METHOD = (
     "On trees with thresholds at 0, we fitted one linear probe to the query's cells, shared by all "
     "coordinates, against untrained twins; swapped one coordinate's cell between prompts with the "
@@ -23,12 +25,11 @@ METHOD = (
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
-    k = CELL_PROBES.of(tables)["k"].max()
-    yield _found(tables, k).decided_by(splits.FOUND).shown_in(k=k)
+    yield _found(tables)
     if splits.NEARER.answers(tables):
-        yield _nearer(tables).decided_by(splits.NEARER).shown_in("", CELL_LIKENESS.name)
-    yield _used(tables).decided_by(splits.USED).shown_in("cell-tests", CELL_SWAPS.name)
-    yield _leans(tables).decided_by(splits.LEANS).shown_in("cell-tests", LABEL_NOISE.name)
+        yield _nearer(tables)
+    yield _used(tables)
+    yield _leans(tables)
 
 
 def lead(tables: Tables) -> dict[str, str]:
@@ -39,8 +40,9 @@ def lead(tables: Tables) -> dict[str, str]:
     return {COMPUTES: claims, HOW_SURE: " ".join([used.claim, *(one.limit for one in first)])}
 
 
-def _found(tables: Tables, k: int) -> Finding:
-    table = CELL_PROBES.of(tables).query("k == @k")
+def _found(tables: Tables) -> Finding:
+    rows, k = Rows(tables), CELL_PROBES.of(tables)["k"].max()
+    table = rows.take(CELL_PROBES, CELL_PROBES.of(tables).query("k == @k"))
     best = table.loc[table.groupby("target", sort=False)["r2"].idxmax()]
     parts = [
         f"{with_interval(row, 'r2')} for {label(row['target'])} (layer {row['layer']}; floor "
@@ -51,37 +53,42 @@ def _found(tables: Tables, k: int) -> Finding:
     if layers := list(map(int, splits.FOUND.answers(tables))):
         claim = f"At {layer_span(layers)}, the query's cells show which splits are on its path."
     limit = "This is for thresholds at 0, and says nothing of other tokens."
-    return Finding(claim, f"At k = {k}, R² reaches {listing(parts)}.", limit)
+    cells = [Cell(layer, HOLDS, PATH, PATH) for layer in layers]
+    said = partial(Finding, figures=["cells"], decision=splits.FOUND, cells=cells)
+    return said(rows, claim, f"At k = {k}, R² reaches {listing(parts)}.", limit)
 
 
 def _nearer(tables: Tables) -> Finding:
-    words = splits.NEARER.answers(tables)
+    rows, words = Rows(tables), splits.NEARER.answers(tables)
     probes = CELL_PROBES.of(tables).query("target == 'on_path'")
     best = probes.loc[probes.groupby("k")["r2"].idxmax(), ["k", "layer"]]
-    rows = CELL_LIKENESS.of(tables).merge(best)
+    likeness = rows.take(CELL_LIKENESS, CELL_LIKENESS.of(tables).merge(best))
     parts = [
         f"{fixed(row['bayes'])} and {fixed(row['greedy'])} at k = {row['k']} (layer "
         f"{row['layer']}; a gap of {with_interval(row, 'gap')})"
-        for row in rows.to_dict("records")
+        for row in likeness.to_dict("records")
         if str(row["k"]) in words
     ]
     ks = {word: [k for k in words if words[k] == word] for word in words.values()}
     nearer = [f"{LEARNERS[word]} at k = {listing(some)}" for word, some in ks.items()]
     return Finding(
+        rows,
         f"That path is nearer {listing(nearer)}.",
         f"Of what is decoded, Bayes's posterior and the greedy gains explain {listing(parts)}.",
         "Any learner that finds the true splits more often than greedy does is nearer Bayes.",
+        decision=splits.NEARER,
     )
 
 
 def _used(tables: Tables) -> Finding:
     table, layers = CELL_SWAPS.of(tables), list(map(int, splits.USED.answers(tables)))
-    untestable = splits.UNTESTABLE.answers(tables)
+    rows, untestable = Rows(tables), splits.UNTESTABLE.answers(tables)
     if untestable and untestable == splits.FOUND.answers(tables):
-        evidence = why_untestable(table[table["layer"].astype(str).isin(untestable)])
-        return Finding("Whether the cells of that path are used cannot be tested here.", evidence)
-    rows = table[table["layer"].isin(layers)] if layers else table
-    top = rows.loc[rows["gap"].idxmax()]
+        swaps = rows.take(CELL_SWAPS, table[table["layer"].astype(str).isin(untestable)])
+        claim = "Whether the cells of that path are used cannot be tested here."
+        return Finding(rows, claim, why_untestable(swaps), decision=splits.USED)
+    swaps = rows.take(CELL_SWAPS, table[table["layer"].isin(layers)] if layers else table)
+    top = swaps.loc[swaps["gap"].idxmax()]
     claim = "No cell that holds the path is shown to be used."
     if layers:
         spans = {where: splits.USED.subjects(tables, tokens) for tokens, where in WHERE.items()}
@@ -92,11 +99,15 @@ def _used(tables: Tables) -> Finding:
         f"{precise(top['effect'], top['low'], top['high'], 2)} to the squared error, and "
         f"{controls_of(top, CELL_SWAPS)}."
     )
-    return Finding(claim, evidence, "The swap takes the whole cell, not only what the probe reads.")
+    limit = "The swap takes the whole cell, not only what the probe reads."
+    cells = [Cell(layer, HOLDS, f"{PATH}, in use", PATH) for layer in layers]
+    said = partial(Finding, figures=["cell-tests"], decision=splits.USED, cells=cells)
+    return said(rows, claim, evidence, limit)
 
 
 def _leans(tables: Tables) -> Finding:
-    table, hurt = LABEL_NOISE.of(tables), list(map(float, splits.LEANS.answers(tables)))
+    rows, hurt = Rows(tables), list(map(float, splits.LEANS.answers(tables)))
+    table = rows.take(LABEL_NOISE, LABEL_NOISE.of(tables))
     claim = "Label noise is not shown to hurt it more than it hurts a greedy tree."
     if hurt:
         does = "leans" if min(hurt) <= splits.NEARLY_EQUAL else "is not shown to lean"
@@ -105,8 +116,11 @@ def _leans(tables: Tables) -> Finding:
             f"σ = {min(hurt):g}."
         )
     parts = [f"{fixed(r.value)} ({fixed(r.greedy)}) at σ = {r.noise:g}" for r in table.itertuples()]
-    limit = f"Exactly equal means that a σ of {splits.NEARLY_EQUAL} or less hurts."
-    return Finding(claim, f"Its squared error, with greedy's, is {listing(parts)}.", limit)
+    evidence = f"Its squared error, with greedy's, is {listing(parts)}."
+    rule = (
+        f"{splits.LEANS.rule(tables)}; exactly equal if a σ of {splits.NEARLY_EQUAL} or less hurts"
+    )
+    return Finding(rows, claim, evidence, figures=["cell-tests"], own_rule=rule)
 
 
 def charts(tables: Tables) -> Iterator[Chart]:

@@ -11,7 +11,7 @@ from icl_lens.errors import InputError
 from icl_lens.models.checkpoint import CONFIG
 from icl_lens.models.loading import Source, load
 from icl_lens.probes.budget import DEFAULT_LIMIT_GB
-from icl_lens.reports import page, registry
+from icl_lens.reports import registry
 from icl_lens.reports.result import Result, load_result
 from icl_lens.reports.sections.across.contrast import CONTRAST, ERRORS
 from icl_lens.storage.folder import RUN, run_record
@@ -62,8 +62,7 @@ def _side(name: str, result: Result) -> Iterator[Piece]:
     tables = result.decided
     sections = {question: [(answer, "", "")] for question, answer in result.summary.items()}
     for one in registry.shown(tables):
-        findings = page.findings_of(one, tables)
-        found = [(f.claim, f.evidence, f"{f.limit} {f.rule}") for f in findings]
+        found = [(f.headline, f.evidence, f.folded) for f in one.findings(tables)]
         sections[one.title or "Does it beat a constant?"] = found
     yield CONTRAST.piece(
         {"model": name, "section": title, "rank": rank}

@@ -1,0 +1,72 @@
+"""How the verdict on one place is put into words, on the page and in the explorer alike."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from icl_lens.analyses.decoding.ladder import RUNGS
+from icl_lens.probes.floors.twins import R2_MARGIN
+from icl_lens.reports.finding import HOLDS, Cell
+from icl_lens.reports.names import in_prose, label, listing
+from icl_lens.reports.wording import fixed, with_interval
+
+RULE = f"R² must exceed every floor by {R2_MARGIN}, and by the corrected intervals"
+FLOORS = {
+    "untrained": "an untrained model could reach",
+    "from_xty": "the true Xᵀy alone gives",
+    "own_input": "the token's own input gives",
+    "layer 0": "the embedding gives",
+}
+HELD = {"pooled": "pooled over tokens", "stored": "in one token", "used": "in use"}
+
+
+def score(place: Any) -> str:
+    """Returns a clause on a row of `probe_verdicts`: its R², its highest floor and its verdict."""
+    r2, floor = f"R² = {with_interval(place, 'r2')}", _floor(place)
+    if place.get("single"):
+        return f"{r2}, where {floor}, and the token {place['token']} alone beats its floors"
+    if place["found"]:
+        return f"{r2} beats every floor, where {floor}"
+    if place["r2"] > place["floor_r2"]:
+        return f"{r2}, where {floor}, is short of the margin by which it must beat its floors"
+    return f"{r2} does not beat its floors, since {floor}"
+
+
+def one_token(place: Any) -> str:
+    """Returns a sentence on the best token, if it holds the target by itself."""
+    if not place["single"]:
+        return ""
+    ours, floor = fixed(place["single_r2"]), fixed(place["single_floor_r2"])
+    return f"The token {place['token']} alone gives {ours}, against a floor of {floor}."
+
+
+def _floor(place: Any) -> str:
+    return f"{FLOORS[place['floor']]} {fixed(place['floor_r2'])}"
+
+
+def rivals(places: pd.DataFrame) -> str:
+    """Returns the other targets that could account for some places, or an empty text."""
+    names = {name for cell in places["may_be"].dropna() for name in cell.split(", ")}
+    return listing(map(label, sorted(names))) if names else ""
+
+
+def held(places: pd.DataFrame, how: str = "") -> str:
+    """Returns "w_OLS, in one token", for places of one target that have one `verdict`."""
+    name, doubt = in_prose(places["target"].iloc[0]), rivals(places)
+    words = f"{name}, {HELD[places['verdict'].iloc[0]]}{how}"
+    return f"{words} (may be {doubt})" if doubt else words
+
+
+def cells(places: pd.DataFrame, n_k: int, how: str = "") -> Iterator[Cell]:
+    """Yields each layer's strongest verdict on a target, and its k unless all `n_k` have it."""
+    for layer, rows in places.groupby("layer"):
+        best = rows[rows["verdict"] == max(rows["verdict"], key=RUNGS.index)]
+        ks = f", at k = {listing(sorted(set(best['k'])))}" if best["k"].nunique() < n_k else ""
+        yield Cell(layer, HOLDS, held(best, how + ks), rows["target"].iloc[0])
+
+
+def with_verdicts(places: pd.DataFrame) -> pd.DataFrame:
+    """Returns the rows of `probe_verdicts` that were found, with the rung that each has reached."""
+    found = places[places["found"]]
+    return found.assign(verdict=found["single"].map({True: "stored", False: "pooled"}))
