@@ -150,7 +150,9 @@ def panels(
     heights = [height * rows * ratio / sum(ratios) for ratio in ratios]
     width, across = max(WIDTH, 1.8 * columns), columns
     if sheet.width:
-        narrowest = 1.6 if rows * columns + bool(banner) > 4 else 2.1  # many must still fit on a page
+        narrowest = (
+            1.6 if rows * columns + bool(banner) > 4 else 2.1
+        )  # many must still fit on a page
         width, across = sheet.width, max(1, min(columns, int(sheet.width / narrowest)))
         heights = [max(1.5, min(h, narrowest)) if columns > 1 else 1.15 * h for h in heights]
     lines = -(-columns // across)

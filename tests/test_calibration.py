@@ -4,6 +4,7 @@ import math
 from types import SimpleNamespace
 
 import pytest
+import quotes
 import torch
 from scipy import stats
 from torch import nn
@@ -60,6 +61,7 @@ def test_coverage_and_likelihood_are_what_the_planted_spread_gives(factor, verdi
     divergence = math.log(factor) + (factor**-2 - 1) / 2
     assert means.loc[("model", "nll"), "gap"] == pytest.approx(divergence, rel=0.1, abs=1e-4)
     assert IS_CALIBRATED.answers(result.tables) == {"model": verdict}
+    assert not list(quotes.faults(result))
     assert verdict in result.findings[-1] and result.plot("calibration").axes
     assert result.table.query("metric == 'excess'")["value"].abs().max() < 1e-4
     assert len(result.tables["calibration"]) == 2 * 3 * 3

@@ -1,6 +1,7 @@
 """Models that are not causal, in the two forms that `wrap` takes."""
 
 import pytest
+import quotes
 import torch
 from torch import nn
 
@@ -113,6 +114,7 @@ def test_two_models_findings_stand_side_by_side(cli, tmp_path):
     for name in ("wired-gd", "wired-newton"):
         icl_lens.compare(name, to=["gd:8", "ols", "zero"], n_prompts=50, out=tmp_path / name)
     assert cli("contrast", "wired-gd", "wired-newton", "-o", "both").code == 0
+    assert not list(quotes.faults(icl_lens.load_result("both")))
     table = icl_lens.load_result(tmp_path / "both").table.query(
         "section == 'What does it compute?'"
     )

@@ -16,6 +16,7 @@ QUIET = [
     "--disable-quic",
     "--no-first-run",
 ]
+ROW = b"1,0,0,0,0,0,0,0,2\n"
 expect.set_options(timeout=40_000)
 
 
@@ -130,12 +131,23 @@ def test_upload_and_download(visit, model, examples, tmp_path):
     text = (examples / "prompts.csv").read_text().replace("few", "<img src=x>")
     answers = icl_lens.predict(model, examples / "prompts.csv").table["prediction"]
 
-    def upload(content):
+    def upload(content, name="<b>.csv"):
         page.locator("#upload input").set_input_files(
-            {"name": "<b>.csv", "mimeType": "text/csv", "buffer": content}
+            {"name": name, "mimeType": "text/csv", "buffer": content}
         )
 
+    page.set_viewport_size({"width": 1280, "height": 650})
+    upload(text.replace("many", "other").encode(), "first.csv")
+    expect(page.locator("#source")).to_contain_text("first.csv")
     upload(text.encode())
+    expect(page.locator("#source")).to_contain_text("<b>.csv")
+    page.go_back()
+    expect(page.locator("#source")).to_contain_text("first.csv")
+    page.locator("#query").click()
+    expect(page.get_by_text("other, row 15")).to_be_visible()
+    page.keyboard.press("Escape")
+    page.go_forward()
+    expect(page.locator("#source")).to_contain_text("<b>.csv")
     expect_answer(page, answers[0])
     expect(page.locator("#query")).to_contain_text("<img src=x>, row 5")
     page.locator("#query").click()
@@ -145,12 +157,15 @@ def test_upload_and_download(visit, model, examples, tmp_path):
         (b"x1,y\n1,2\n", "<b>.csv, line 1"),
         (b"\xff\xfe", "UTF-8"),
         (b"1" * 3_000_000, "larger than"),
+        (b"x1,x2,x3,x4,x5,x6,x7,x8,y\n" + ROW * 30 + ROW[:-2], "<b>.csv: This model takes"),
     ]:
         upload(content)
         expect(page.locator("#upload-message")).to_contain_text(message)
+        expect(page.locator("#upload-message")).to_be_in_viewport()
         expect_answer(page, answers[3])
     with page.expect_download() as download:
         page.locator("#download-button").click()
+    expect(page.locator("#upload-message")).to_contain_text("The file was refused")
     download.value.save_as(tmp_path / "prompt.csv")
     assert icl_lens.predict(model, tmp_path / "prompt.csv").table[
         "prediction"
@@ -170,7 +185,7 @@ def test_views_are_linked_and_a_probe_is_fitted_on_demand(visit):
     expect(page.locator("#graph-1")).to_contain_text("What y4 attends to")
     page.get_by_text("Probes", exact=True).click()
     page.locator("#fit").click()
-    expect(page.locator("#headline")).to_contain_text("Layer 5, k = 4: R² = ")
+    expect(page.locator("#headline")).to_contain_text("Layer 5, k = 4. It holds Xᵀy")
     expect(page.locator("#graph-2")).to_contain_text("decoded")
     page.locator("#model").click()
     page.get_by_text("wired-gd", exact=True).click()
@@ -219,6 +234,78 @@ def test_replies_that_are_late_and_out_of_order_lose_nothing(visit, model, order
         expect(tab.get_by_role("tab", selected=True)).to_have_text("Interventions")
 
 
+def test_what_is_typed_is_kept_when_a_chart_or_a_button_is_clicked_at_once(visit, model):
+    page, prompt = visit(), icl_lens.sample(model)
+
+    def start_typing(row, text):
+        cell(page, row, "y").click()
+        cell(page, row, "y").locator("input").fill(text)
+        prompt.y[0, row] = float(text)
+
+    start_typing(2, "7.5")
+    page.locator("#graph-0 .nsewdrag").click(force=True)
+    expect_answer(page, model.predict(prompt.x, prompt.y)[0, -1])
+    for row in range(3):
+        start_typing(row, f"1{row}.25")
+        with page.expect_download() as download:
+            page.locator("#download-button").click()
+        assert f",1{row}.25" in download.value.path().read_text()
+    page.locator("#k").fill("9")
+    page.locator("#graph-1 .nsewdrag").click(force=True)
+    expect_answer(page, model.predict(prompt.x, prompt.y)[0, 9])
+    page.set_viewport_size({"width": 1280, "height": 650})
+    type_into(page, 0, "y", "seven")
+    expect(page.locator("#table-message")).to_contain_text("seven")
+    expect(page.locator("#table-message")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize("is_entered", [True, False])
+def test_an_edit_that_is_made_while_another_model_loads_stays_with_its_own(
+    visit, model, is_entered
+):
+    page, other = visit(), icl_lens.load("wired-gd")
+    page.evaluate(HOLD)
+    page.locator("#model").click()
+    page.get_by_text("wired-gd", exact=True).click()
+    cell(page, 2, "x7").click()
+    cell(page, 2, "x7").locator("input").fill("2.5")
+    if is_entered:
+        page.keyboard.press("Enter")
+    page.wait_for_function(f"window.held.length >= {1 + is_entered}")
+    page.evaluate("() => { const all = window.held; window.held = null; all.forEach(go => go()); }")
+    expect(page.locator("#notice-message")).to_contain_text("in linear-d8. Back shows it")
+    theirs, ours = icl_lens.sample(other), icl_lens.sample(model)
+    expect_answer(page, other.predict(theirs.x, theirs.y)[0, -1])
+    page.go_back()
+    ours.x[0, 2, 6] = 2.5
+    expect_answer(page, model.predict(ours.x, ours.y)[0, -1])
+
+
+def test_a_request_that_the_server_fails_is_undone_and_not_sent_for_ever(visit):
+    page = visit()
+    page.evaluate("""() => {
+        const send = window.fetch;
+        window.fetch = async (...request) => request[1]?.body?.includes("7.5")
+            ? new Response("", {status: 500}) : send(...request);
+    }""")
+    before = cell(page, 2, "y").inner_text()
+    type_into(page, 2, "y", "7.5")
+    expect(page.locator("#failure")).to_contain_text("HTTP 500")
+    expect(cell(page, 2, "y")).to_have_text(before)
+    type_into(page, 2, "y", "3")
+    expect(page).to_have_url(re.compile(r"edits=2\+8\+3\.0"))
+    expect(page.locator("#failure")).to_be_empty()
+
+
+def test_write_and_an_encoders_chart_keep_what_was_picked(visit):
+    page = visit("?model=linear-attention-d8&view=interventions&layer=1&token=3")
+    page.locator("#graph-0 .nsewdrag").click(force=True)
+    expect(page).to_have_url(re.compile("at="))
+    page.get_by_text("Write into a probe").click()
+    expect(page.locator("#how")).to_contain_text("from layer 1 at x4 alone")
+    expect(page.locator("#k")).to_have_value("16")
+
+
 def test_what_is_being_typed_survives_a_fit(visit):
     page = visit("?model=bottleneck-d4&view=probes&layer=1")
     page.locator("#fit").click()
@@ -243,8 +330,7 @@ def test_the_keyboard_the_address_and_an_idle_dropdown(visit):
     page.wait_for_timeout(600)
     expect(page.locator("#k-message")).to_contain_text("from 1 to 16")
     assert page.evaluate("history.length") == entries
-    page.locator("#download-button").focus()
-    page.keyboard.press("Tab")
+    page.get_by_role("tab", selected=True).focus()
     page.keyboard.press("ArrowRight")
     expect(page.get_by_role("tab", selected=True)).to_have_text("Activations")
 

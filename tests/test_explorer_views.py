@@ -13,9 +13,11 @@ import torch
 import icl_lens
 from icl_lens import InputError
 from icl_lens.reports.explorer.events import changed, from_click, replay
+from icl_lens.reports.explorer.prompt import prompt_of
 from icl_lens.reports.explorer.screen import frame, view
 from icl_lens.reports.explorer.state import read_state
 from icl_lens.reports.explorer.workspace import Workspace
+from icl_lens.reports.sections.decoding.places import in_words, score
 
 
 @pytest.fixture(scope="module")
@@ -50,62 +52,135 @@ PROMPT = {
     "token": "9",
 }
 UPLOADED = {"points": "1 0 0 2 3_0 1 1 0 -1_1 1 0 0 0", "edits": "0 1 0.5"}
-AFTER = {"after": (0, "after", "y"), "before": (0, "before", "y")}
+WRITING = {"view": "interventions", "action": "write", "target": "w_ols", "weights": "1, 2, 0, -1"}
+
+
+def series(props):
+    """Yields the numbers of every curve, bar, map and cloud that a view shows."""
+    for slot in range(4):
+        for one in () if props[f"slot-{slot}.hidden"] else props[f"graph-{slot}.figure"]["data"]:
+            if one["type"] == "heatmap" and one.get("colorscale", [[0, ""]])[0][1] != "#f3f3f3":
+                yield one["z"]
+            elif one["type"] != "heatmap" and one.get("hoverinfo") != "skip":
+                yield one["y"]
+                if isinstance(one["marker"].get("color"), list):
+                    yield from (one["x"], one["marker"]["color"])
+
+
+def check_its_python_prints_what_it_draws(props, **names):
+    """Each series must be a run, a column or a part of something that is printed, in order."""
+    printed = []
+
+    def keep(*values):
+        for value in (value for value in values if not isinstance(value, str)):
+            value = np.array(value.tolist() if torch.is_tensor(value) else value, dtype=float)
+            printed.extend([value.ravel(), value.T.ravel()])
+
+    exec(props["code.children"], {"print": keep, **names})
+    drawn = [np.array(values, dtype=float).ravel() for values in series(props)]
+    assert drawn and "cannot be drawn" not in props["how.children"]
+    for ours in (values[np.isfinite(values)] for values in drawn):
+        ours, near = (
+            ours[: 1 if len(set(ours)) == 1 else None],
+            2e-3 * (1 + np.abs(ours).max(initial=0)),
+        )
+
+        def has_in_order(theirs, ours=ours, near=near):
+            rest = iter(theirs)
+            return all(any(abs(one - other) < near for other in rest) for one in ours)
+
+        assert any(map(has_in_order, printed)), ours
 
 
 @pytest.mark.parametrize(
-    ("query", "shown"),
+    "query",
     [
-        (
-            PROMPT,
-            {
-                "predictions": (0, "model", "y"),
-                "reference": (0, "OLS", "y"),
-                "by_layer": (1, "model", "y"),
-            }
-            | {"gd": (1, "GD", "y"), "newton": (1, "Newton", "y")},
-        ),
-        (UPLOADED, {"predictions": (0, "model", "y")}),
-        ({"model": "Looped"}, {"by_layer": (1, "model", "y")}),
-        (
-            PROMPT | {"view": "activations"},
-            {
-                "norms": (0, None, "z"),
-                "activation[:15].T": (1, None, "z"),
-                "plane[:400, 0]": (2, None, "x"),
-            },
-        ),
-        (PROMPT | {"view": "attention"}, {"patterns[0]": (0, None, "z")}),
-        (PROMPT | {"view": "probes", "target": "w_ols"}, {"decoded": (2, "decoded", "y")}),
-        (PROMPT | {"view": "interventions", "ablate": "L0H2,L3MLP"}, AFTER),
-        (PROMPT | {"view": "interventions", "action": "patch", "donor": "1"}, AFTER),
-        (
-            PROMPT
-            | {
-                "view": "interventions",
-                "action": "write",
-                "target": "w_ols",
-                "weights": "1, 2, 0, -1",
-            },
-            AFTER,
-        ),
-        ({"model": "Looped", "view": "interventions", "donor": "1"}, AFTER),
+        PROMPT,
+        UPLOADED,
+        {"model": "Looped"},
+        PROMPT | {"view": "activations"},
+        PROMPT | {"view": "activations", "hook": "blocks.1.attn.hook_pattern", "output": "2"},
+        PROMPT | {"view": "attention"},
+        PROMPT | {"view": "probes", "target": "w_ols"},
+        PROMPT | {"view": "interventions"},
+        PROMPT | {"view": "interventions", "ablate": "L0H2,L3MLP"},
+        PROMPT | {"view": "interventions", "action": "patch", "donor": "1"},
+        PROMPT | WRITING,
+        PROMPT | WRITING | {"layer": "0"},
+        PROMPT | WRITING | {"weights": ""},
+        {"model": "Looped", "view": "interventions", "donor": "1"},
+        {"model": "linear-attention-d8", "at": "5"},
+        {"model": "linear-attention-d8", "view": "interventions", "ablate": "L1H0"},
     ],
 )
-def test_each_views_python_reproduces_it(workspace, query, shown, capsys):
-    props, values = show(workspace, **query), {}
-    with torch.no_grad():
-        exec(props["code.children"], values)
-    assert capsys.readouterr().out
-    for expression, place in shown.items():
-        ours, theirs = (
-            trace(props, *place),
-            np.array(torch.as_tensor(eval(expression, values)).tolist()).squeeze(),
-        )
-        sign = np.sign(ours @ theirs) if "plane" in expression else 1
-        np.testing.assert_allclose(ours, sign * theirs, atol=5e-3)
-    if shown is AFTER:
-        assert np.abs(trace(props, 0, "after") - trace(props, 0, "before")).max() > 0.05
+def test_each_views_python_prints_what_it_draws(workspace, query):
+    check_its_python_prints_what_it_draws(props := show(workspace, **query))
+    if "→" in props["headline.children"]:
+        assert np.nanmax(np.abs(trace(props, 0, "after") - trace(props, 0, "before"))) > 0.05
+
+
+def test_python_that_prints_something_else_is_caught(workspace):
+    props = show(workspace, **PROMPT)
+    props["code.children"] = props["code.children"].replace("seed=3", "seed=4")
+    with pytest.raises(AssertionError):
+        check_its_python_prints_what_it_draws(props)
+
+
+def test_every_map_of_attention_has_the_scale_of_the_colour_bars(workspace):
+    props = show(workspace, view="attention", **PROMPT)
+    maps = [one for slot in (0, 1) for one in props[f"graph-{slot}.figure"]["data"]]
+    assert len({(one["zmin"], one["zmax"]) for one in maps}) == 1 and maps[0]["showscale"]
+
+
+def test_a_probes_verdict_has_the_reports_words(workspace):
+    one = workspace.probes["bottleneck-d4"]["w_ols", "linear", 5, 5]
+    props = show(workspace, view="probes", target="w_ols", **PROMPT)
+    assert score(one.scores) in props["headline.children"]
+    assert "by 0.05" in props["how.children"]
+    close = one.scores | {"r2": 0.24, "floor_r2": 0.199, "found": False, "single": False}
+    assert "leads its floors, but not surely by the margin" in in_words({}, close)
+    doubtful = one.scores | {"target": "xty", "found": True, "may_be": "w_ols"}
+    assert "(may be w_OLS)" in in_words({}, doubtful)
+
+
+def test_an_overflow_is_never_shown_as_nan(workspace):
+    for name in ("predictions", "activations", "attention", "interventions"):
+        edits = "0 0 1000000.0_1 1 -1000000.0_2 4 1000000.0"
+        props = show(workspace, model="wired-newton", k="4", view=name, edits=edits)
+        assert "overflows" in props["scale-message.children"]
+        texts = props["headline.children"] + props["how.children"]
+        assert not re.search(r"\b(nan|inf)\b|cannot be drawn", texts), texts
+
+
+def test_a_click_leaves_an_encoders_prompt_whole(workspace):
+    base = {"model": "linear-attention-d8"}
+    now = replay(base, [{"source": "click", "value": {"selects": "k", "x": 3, "y": 0}}], workspace)
+    assert (now.state.k, now.state.picked_k) == (16, 3)
+    assert (
+        "after 3 examples"
+        in show(workspace, **now.query)["graph-1.figure"]["layout"]["title"]["text"]
+    )
+
+
+def test_write_keeps_the_layer_and_token_that_were_picked(workspace):
+    base = {"view": "interventions", "layer": "2", "token": "3"}
+    state = replay(base, [{"source": "action", "value": "write"}], workspace).state
+    assert (state.layer, state.token) == (2, 3)
+
+
+@pytest.mark.parametrize("change", [("model", "wired-gd"), ("model", "linear-d8"), ("seed", "5")])
+def test_an_edit_belongs_to_the_prompt_that_it_was_made_in(workspace, change):
+    base, cell = {"model": "bottleneck-d4"}, [{"rowIndex": 1, "colId": "x4", "value": "3"}]
+    events = [{"source": s, "value": value, "seen": base} for s, value in (change, ("table", cell))]
+    now = replay(base, events, workspace)
+    assert now.query == base | dict([change]) and now.earlier == base | {"edits": "1 3 3.0"}
+    assert "Back shows it" in now.messages["notice"]
+
+
+def test_an_event_that_fails_in_any_way_becomes_a_message(workspace):
+    cell = [{"rowIndex": 1, "colId": "x9", "value": "3"}]
+    now = replay({}, [{"source": "table", "value": cell}], workspace)
+    assert "x9" in now.messages["table"] and "edits" not in now.query
 
 
 def test_every_hook_point_draws(workspace):
@@ -121,7 +196,10 @@ def test_every_hook_point_draws(workspace):
 
 
 def test_views_that_a_model_lacks_say_why(workspace):
-    assert "wrapped module" in show(workspace, model="Looped", view="attention")["how.children"]
+    assert (
+        "A wrapped net has heads only"
+        in show(workspace, model="Looped", view="attention")["how.children"]
+    )
     assert (
         "does not expose"
         in show(workspace, model="Looped", view="interventions", action="ablate")["how.children"]
@@ -135,7 +213,7 @@ def test_a_cell_is_fitted_on_demand(workspace):
     while workspace.fitting.running:
         time.sleep(0.05)
     props = show(workspace, **query)
-    assert "R² = 1.000" in props["headline.children"]
+    assert "R² = 1.00 " in props["headline.children"]
     np.testing.assert_allclose(trace(props, 2, "decoded"), trace(props, 2, "true"), atol=0.01)
 
 
@@ -231,6 +309,7 @@ def test_writing_starts_where_w_is_kept_and_moves_the_answer(workspace):
     assert float(effect) > 0.7 and abs(float(unrelated)) < 0.1
     at_layer_0 = show(workspace, **query, layer="0")
     assert "This token is not found to hold w_OLS" in at_layer_0["how.children"]
+    assert "Writing works best in layer" in at_layer_0["how.children"]
     assert "should move" not in at_layer_0["headline.children"]
     assert "should move" in show(workspace, **query)["headline.children"]
     np.testing.assert_allclose(
@@ -257,17 +336,51 @@ def test_an_upload_or_an_edit_is_never_dropped_in_silence(workspace):
 def test_the_program_is_stepped_through_beside_the_model():
     space = Workspace([icl_lens.load("wired-gram-schmidt")])
     space.add_result(result := icl_lens.extract("wired-gram-schmidt", n_prompts=1000))
+    exec(result.program, program := {})
     seen = []
     for edits in ("", "2 4 3.0_1 0 -1.5"):
-        props, values = show(space, view="program", layer="3", edits=edits), {"result": result}
-        exec(props["code.children"], values)
+        props = show(space, view="program", layer="3", edits=edits)
+        prompt = prompt_of(read_state({"edits": edits}, space)[0])
         ours, lens = trace(props, 0, "the program"), trace(props, 0, "the model's lens")[1:]
-        np.testing.assert_allclose(ours, values["answers"], atol=1e-3)
+        listed = [program["predict"](prompt.x, prompt.y, at + 1)[0, -1] for at in range(len(ours))]
+        np.testing.assert_allclose(ours, listed, atol=1e-3)
         np.testing.assert_allclose(ours[2:], lens[2:], atol=0.15)
         state, decoded = (np.array(one["z"]) for one in props["graph-1.figure"]["data"])
         np.testing.assert_allclose(state, decoded, atol=0.05)
         seen.append(state)
     assert np.abs(seen[0] - seen[1]).max() > 0.5
+    opening = str(props["above.children"])
+    assert all(words in opening for words in result.layers["how_sure"][1:])
+    assert "A step is" in opening and "uᵢ: A vector" in opening
+    assert "No head was compared" in props["how.children"]
+
+    for register in ("u", "answer"):
+        props = show(space, view="program", layer="2", register=register, point="3", factor="0.5")
+        predicted, found = (trace(props, 0, name) for name in ("the program", "the model"))
+        assert not predicted[0] and np.abs(predicted).max() > 0.01
+        np.testing.assert_allclose(found, predicted, atol=0.1 * np.abs(predicted).max())
+    check_its_python_prints_what_it_draws(props, result=result)
+    assert (
+        "Nothing was edited" in show(space, view="program", layer="6", factor="2")["how.children"]
+    )
+
+
+def test_a_head_is_shown_only_if_it_matches_and_with_its_own_sign(examples):
+    result = icl_lens.load_result(examples.parent / "tests/stored/program-v1")
+    model = icl_lens.load(examples.parent / "tests/stored/stacked-v1/run")
+
+    def shown(correlation):
+        heads = result.tables["program_heads"]
+        heads[["correlation", "low", "high"]] = correlation, correlation - 0.01, correlation + 0.01
+        result.tables.pop("decisions", None)
+        space = Workspace([model])
+        space.add_result(result)
+        return show(space, view="program", layer="1")
+
+    weak, same, opposite = map(shown, (-0.07, 0.9, -0.9))
+    assert "No head matches" in weak["how.children"] and weak["slot-2.hidden"]
+    assert "opposite" in opposite["how.children"] and "opposite" not in same["how.children"]
+    assert same["graph-2.figure"]["data"] == opposite["graph-2.figure"]["data"]
 
 
 def test_results_of_another_task_or_other_code_are_refused():

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import quotes
 import torch
 import typer
 from test_by_task import selector, stored
@@ -192,6 +193,8 @@ def test_a_run_gives_its_golden_tables(case, started):
             for column in (c for c in theirs if not re.fullmatch(FLIPS, f"{kind}.{c}")):
                 check_column(case, f"{kind}.{column}", ours.loc[rows.index, column], rows[column])
     assert set(pinned["figures"]) <= set(result.figures)
+    is_like_a_report = case.startswith(("probe", "compare", "attribute"))
+    assert not list(quotes.faults(result, with_figures=not is_like_a_report))
     claims = {finding.partition(". ")[0] for finding in result.findings}
     assert {finding.partition(". ")[0] for finding in pinned["findings"]} <= claims
 

@@ -1,19 +1,26 @@
+import io
 import json
 import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+import quotes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from playwright.sync_api import sync_playwright
 from test_explorer_browser import QUIET
 
 import icl_lens
+from icl_lens.reports import page
+from icl_lens.reports.canvas import IN_A_CELL
 from icl_lens.reports.latex import to_latex
+from icl_lens.reports.paper import inches
+from icl_lens.reports.terminal import print_result
 from icl_lens.reports.wording import DOWN, UP, fixed, precise, with_interval
 from icl_lens.storage.tables import from_csv, to_csv
 
@@ -91,9 +98,13 @@ def test_the_page_alone_is_enough_on_a_laptop_a_phone_and_paper(folder, need, tm
         places = page.eval_on_selector_all("a[href^='#']", "all => all.map(a => a.hash.slice(1))")
         assert set(places) <= set(page.eval_on_selector_all("[id]", "all => all.map(e => e.id)"))
         for finding in page.locator(".finding").all():
-            for kind in ("figure", "table"):
-                assert finding.locator(f"a[href^='#{kind}-']").count() == 1
-            assert finding.locator("tbody tr").count()
+            assert finding.locator("details tbody tr").count()
+        assert page.locator(".layers tbody tr").count() == 10
+        page.locator(".layers tbody tr").nth(2).get_by_text("needed for Xᵀy").click()
+        assert "L1H0" in page.locator(".finding:target").inner_text()
+        with page.expect_download() as download:
+            page.locator(".lead .download").click()
+        assert download.value.path().read_text() == page.locator("pre").text_content()
         with page.expect_download() as download:
             page.locator("#table-probes a").click()
         assert download.value.path().read_bytes() == (folder / "probes.csv").read_bytes()
@@ -108,16 +119,62 @@ def test_the_page_alone_is_enough_on_a_laptop_a_phone_and_paper(folder, need, tm
         assert all(one.bounding_box()["height"] < 980 for one in page.locator("figure").all())
 
 
-def test_every_figure_can_be_read_in_a_column(folder):
+def test_the_table_of_layers_tells_what_was_planted(folder, capsys):
     result = icl_lens.load_result(folder)
+    layers = result.layers.set_index("layer")
+    assert list(layers) == ["holds", "update", "heads", "how_sure"] and set(layers.loc[0]) == {"–"}
+    assert [words.partition(" of ")[::2] for words in layers["update"][2:]] == [
+        (f"Step {step}", "batch GD") for step in range(1, 9)
+    ]
+    assert "w_OLS, in use" in layers["holds"][8] and "(may be w_OLS)" in layers["holds"][8]
+    assert result.summary["How sure is that?"].startswith("Supported")
+    print_result(result)
+    shown = capsys.readouterr().out
+    assert "How sure is that?" in shown and "Step 8 of batch GD" in shown and "•" not in shown
+
+
+def test_every_number_of_a_finding_is_in_its_rows_and_its_figures(folder):
+    assert not list(quotes.faults(icl_lens.load_result(folder)))
+
+
+def test_a_number_from_other_rows_or_another_figure_is_caught(folder, monkeypatch):
+    result = icl_lens.load_result(folder)
+    first, *_, last = (one for one in page.findings(result.decided) if one.figures)
+    wrong = [replace(last, rows=first.rows), replace(first, figures=["patching"])]
+    monkeypatch.setattr(page, "findings", lambda tables: wrong)
+    faults = "\n".join(quotes.faults(result))
+    assert "is not in its rows" in faults and "is not in ['patching']" in faults
+
+
+def in_cells(figure):
+    texts = (one for one in figure.findobj(Text) if one.get_gid() == IN_A_CELL)
+    return [one for one in texts if one.get_visible()]
+
+
+def test_a_figure_for_a_paper_loses_nothing_or_names_a_width_that_works(folder):
+    result, refused = icl_lens.load_result(folder), {}
     for name in result.figures:
-        figure = result.plot(name, width="column")
-        assert figure.get_figwidth() == 3.25 and figure.get_figheight() < 11, name
+        try:
+            figure = result.plot(name, width=(width := "column"))
+        except icl_lens.InputError as error:
+            refused[name] = width = re.search(r"Use the width (\w+)", str(error))[1]
+            figure = result.plot(name, width=width)
+        assert figure.get_figwidth() == inches(width) and figure.get_figheight() <= 9, name
         shown = [one for one in figure.findobj(Text) if one.get_visible() and one.get_text()]
         assert min(one.get_fontsize() for one in shown) >= 7, name
         assert not [one for one in shown if re.search(r"\w:\d|w_OLS", one.get_text())], name
         box = figure.get_tightbbox()
-        assert box.x0 > -0.05 and box.x1 < 3.3, name
+        assert box.x0 > -0.05 and box.x1 < inches(width) + 0.05, name
+        if cells := in_cells(figure):
+            whole = [one.get_text().split() for one in in_cells(result.plot(name))]
+            assert [one.get_text().split() for one in cells] == whole, name
+            boxes = [one.get_window_extent().padded(-0.5) for one in cells]
+            assert all(box.count_overlaps(boxes) == 1 for box in boxes), name
+        for ax in (ax for ax in figure.axes if ax.get_xlabel() == "token"):
+            assert {one.get_text()[0] for one in ax.get_xticklabels()} == {"x", "y"}, name
+    assert not {"program", "algorithm-map"} & set(refused)
+    with pytest.raises(icl_lens.InputError, match="does not fit a width of 2 inches"):
+        result.plot("algorithm-map", width=2)
 
 
 def test_series_differ_without_their_colours(folder):
@@ -135,6 +192,11 @@ def test_a_panel_goes_into_the_users_axes_or_a_vector_file(folder, cli, tmp_path
     spd = result.tables["behaviour"].query("metric == 'spd' and reference == 'ols'")
     assert list(left.lines[0].get_ydata()) == list(spd["value"])
     assert left.get_yscale() == "log" and left.get_ylabel() and left.get_legend()
+    figure.draw_without_rendering()
+    key = left.get_legend().get_window_extent()
+    assert key.y0 >= 0 and not key.overlaps(left.bbox) and not key.overlaps(right.bbox)
+    result.plot("patching", width="column").savefig(pdf := io.BytesIO(), format="pdf")
+    assert b"/FontFile2" in pdf.getvalue() and b"/Type3" not in pdf.getvalue()
     assert figure.axes[2].get_ylabel() == "transfer T"
     with pytest.raises(icl_lens.InputError, match="has 3 panels"):
         result.plot("behaviour", ax=left)
@@ -145,11 +207,37 @@ def test_a_panel_goes_into_the_users_axes_or_a_vector_file(folder, cli, tmp_path
 
 def test_a_table_is_latex_and_the_methods_follow_the_run(folder, cli):
     text = cli("table", folder, "verdicts", "--columns", "model,target,r2").out
-    assert r"\toprule" in text and r"w\_ols" in text and r"\$\textbackslash x\$" in text
+    assert r"\toprule" in text and r"$w_\mathrm{OLS}$" in text and r"\$\textbackslash x\$" in text
     assert text.isascii() and text.count(r"\\") == 21
     methods = icl_lens.load_result(folder).methods
     assert "k = 12, with linear probes" in methods and "800, 500 and 1000 prompts" in methods
     assert "Bai" not in (folder / "report.html").read_text().rpartition("References")[2]
+
+
+def test_a_table_selects_rows(folder, cli):
+    text = cli("table", folder, "algorithm-map", "--rows", "layer=2-3", "--rows", "target=XTY").out
+    assert text.count(r"$X^\top y$ & 12") == 2 and text.count(r"\\") == 3
+    for rows, message in [("layer=99", "Choices: 0, 1"), ("lair=1", "'layer'"), ("k", "as in k=")]:
+        assert message in cli("table", folder, "verdicts", "--rows", rows).err
+
+
+def test_pdflatex_compiles_every_table(folder, need, examples, tmp_path):
+    need("pdflatex")
+    stored = ("noise-v1", "cells-v1", "tokens-v1", "sweep-v1/out")
+    folders = [folder, *(examples.parent / "tests/stored" / name for name in stored)]
+    tables = [one for f in folders for one in icl_lens.load_result(f).decided.values()]
+    signs = ["γ = η/3", "2ᵗ S⁻¹ Σⱼ ‖x‖² ≤ ℓ", "[a] *", "100% & #1 {_} ~^\\", "é “q” – <|>"]
+    tables.append(pd.DataFrame({"claim": signs, "target": ["_a$b", "ridge:0.1", *signs[:3]]}))
+    body = "\n\n".join(to_latex(table.iloc[:: 1 + len(table) // 42]) for table in tables)
+    packages = r"\documentclass{article}\usepackage{booktabs,longtable}"
+    (tmp_path / "a.tex").write_text(rf"{packages}\begin{{document}}{body}\end{{document}}")
+    ran = subprocess.run(
+        ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "a.tex"],
+        cwd=tmp_path,
+        capture_output=True,
+    )
+    assert ran.returncode == 0, ran.stdout[-1500:]
+    assert "γ" not in body and r"ridge, $\lambda$ = 0.1" in body
 
 
 def test_bounds_and_intervals_are_only_rounded_outward():

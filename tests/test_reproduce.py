@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import quotes
 import torch
 
 import icl_lens
@@ -187,6 +188,7 @@ def test_every_experiment_gives_its_pinned_claims_and_a_figure(name):
     agree = sum(map(int, re.findall(r"(\d+) of \d+ results", result.findings[0])))
     assert agree == (result.table["verdict"] == "agrees").sum()
     assert result.plot().axes
+    assert not list(quotes.faults(result))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import quotes
 
 import icl_lens
 from icl_lens.analyses.programs.rules.builtin import built_in
@@ -103,6 +104,7 @@ def test_a_later_result_folder_opens_whole_and_says_what_it_said(name):
     findings = " ".join(result.findings)
     assert [phrase for phrase in phrases if phrase not in findings] == []
     assert result.summary and result.methods
+    assert not list(quotes.faults(result))
     assert set(figures) <= set(result.figures)
     assert all(result.plot(figure).axes for figure in result.figures)
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import quotes
 import torch
 
 import icl_lens
@@ -40,7 +41,8 @@ def test_it_learns_and_logs(recipe, cli, tmp_path):
     edit(recipe, "_every = 10", "_every = 50")
     ran = cli("train", recipe)
     assert ran.code == 0 and "OLS" in ran.out
-    log = icl_lens.load_result("out/tiny").table
+    log = (result := icl_lens.load_result("out/tiny")).table
+    assert not list(quotes.faults(result))
     assert log["loss"].iloc[0] > 0.85 and log["loss"].iloc[-1] < 0.7
     assert log["reference_loss"].iloc[0] == pytest.approx(1.5 / 5, abs=0.06)
     assert (tmp_path / "out/tiny/figures/loss.png").stat().st_size > 1000

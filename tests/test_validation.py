@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+import quotes
 import torch
 from scipy.stats import beta
 
@@ -52,6 +53,7 @@ def test_a_quick_run_marks_every_claim_and_counts_them(cli, monkeypatch):
     result = icl_lens.load_result("out/validate")
     table, rates = result.table, result.tables["error_rates"]
     assert ran.code == 0, ran.out
+    assert not list(quotes.faults(result))
     assert list(table)[:6] == ["model", "claim", "seed", "planted", "found", "correct"]
     assert set(rates["model"]) == {suite.name for suite in scoring.SUITES if suite.n_quick}
     assert table["correct"].mean() > 0.95 and result.tables["coverage"]["correct"].mean() > 0.85

@@ -73,7 +73,8 @@ def answers_by_layer(
 
 @dataclass(frozen=True)
 class Plane:
-    """The first two principal axes of one token's stream, over many prompts."""
+    """The first two principal axes of one token's stream, over many prompts. Each points along its
+    largest entry."""
 
     mean: Float[Tensor, " d_model"]
     axes: Float[Tensor, "2 d_model"]
@@ -124,7 +125,8 @@ class Population:
         resid = self.resid(layer, k, position)
         _, sizes, axes = torch.linalg.svd(resid - resid.mean(0), full_matrices=False)
         shares = sizes.square() / sizes.square().sum().clamp(min=1e-30)
-        return Plane(resid.mean(0), axes[:2], shares[:2])
+        signs = axes[:2].gather(1, axes[:2].abs().argmax(1, keepdim=True)).sign()
+        return Plane(resid.mean(0), axes[:2] * signs, shares[:2])
 
     def _mean(self, hook: str, k: int) -> Tensor:
         some = self.prompts[:N_FOR_MEANS].prefix(k)

@@ -22,7 +22,7 @@ from icl_lens.reports.explorer.layout import N_GRAPHS, page
 from icl_lens.reports.explorer.views.probes import selected
 from icl_lens.reports.explorer.workspace import Workspace
 
-NARROW = 128
+NARROW, UPLOAD_MESSAGE = 128, "upload-message.children"
 
 
 def build_app(workspace: Workspace) -> Dash:
@@ -60,11 +60,16 @@ def _reply(workspace: Workspace) -> Response:
         was_fitting = workspace.is_fitting
         outcome = events.replay(asked["base"], asked["events"], workspace)
         props = _frame(outcome, workspace, asked["isQuiet"])
-        is_edit = {event["source"] for event in asked["events"]} == {"table"}
-        is_light = is_edit and not was_fitting and outcome.state.model.d_model <= NARROW
+        sources = {event["source"] for event in asked["events"]}
+        if sources and sources.isdisjoint(events.UPLOADING) and props.get(UPLOAD_MESSAGE) == "":
+            del props[UPLOAD_MESSAGE]  # why a file was refused stays until another is tried
+        is_light = (
+            sources == {"table"} and not was_fitting and outcome.state.model.d_model <= NARROW
+        )
         with _one_thread() if is_light else nullcontext():
             props |= screen.view(outcome.state.view, outcome.state, workspace)
         reply: Json = {"props": props, "once": outcome.once, "query": outcome.query}
+        reply["earlier"] = outcome.earlier
         reply["isFitting"] = was_fitting or workspace.is_fitting
     return Response(to_json_plotly(reply), mimetype="application/json")
 

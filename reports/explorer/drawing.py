@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from icl_lens.errors import InputError
 from icl_lens.reports.names import VERMILION, colour, label
 
 Json = dict[str, Any]
@@ -30,8 +31,23 @@ class View:
     how_to_read: str
     figures: list[Json] = field(default_factory=list)
     code: list[str] = field(default_factory=list)
-    """Python that repeats the view, to follow the lines that make `model`, `x` and `y`."""
+    """Python that prints all that it draws, to follow the lines that make the prompt."""
     headline: str = ""
+    above: Sequence[Any] = ()
+    """Parts of the page that open the view, and do not depend on the prompt."""
+
+
+def cause(error: Exception) -> str:
+    return str(error) if isinstance(error, InputError) else f"That failed with {error!r}."
+
+
+def number(value: Tensor | float, style: str = ".4f") -> str:
+    return format(float(value), style) if math.isfinite(value) else "an overflow"
+
+
+def printed(*names: str) -> list[str]:
+    """Returns Python that prints each of some expressions after its name."""
+    return [f"print({name!r}, {name})" for name in names]
 
 
 def safe(name: str) -> str:

@@ -6,24 +6,36 @@ from typing import Any
 
 from icl_lens.errors import InputError
 from icl_lens.reports.explorer import prompt
+from icl_lens.reports.explorer.drawing import cause
 from icl_lens.reports.explorer.state import Query, State, cell_value, points_text, read_state
 from icl_lens.reports.explorer.workspace import Workspace
 
 FIELDS = (
     *("model", "query", "seed", "k", "noise", "layer", "token", "hook", "target", "output", "head"),
-    *("action", "ablate", "donor", "weights"),
+    *("action", "ablate", "donor", "weights", "register", "point", "factor"),
 )
-"""The controls that hold a value. `query` sets the field `points`, and the others their own."""
+"""The controls that hold a value. Each sets the field of its name, and `query` the `points` too."""
+UPLOADING = ("file", "query", "leave")
+"""The events after which a message about a file is out of date."""
+UNCHANGED = "The file was refused, and the prompt is as it was."
 
 _CLEARS = {
     "seed": ("edits",),
     "noise": ("edits",),
-    "k": ("token",),
-    "points": ("edits", "token"),
-    "model": ("layer", "token", "hook", "ablate", "weights", "output"),
+    "k": ("token", "at"),
+    "points": ("edits", "token", "at"),
+    "model": ("layer", "token", "at", "hook", "ablate", "weights", "output", "register", "factor"),
 }
-_BUTTONS = {"reset": ("ablate", "donor", "weights"), "undo": ("edits",), "leave": ("points",)}
+_BUTTONS = {
+    "reset": ("ablate", "donor", "weights", "factor"),
+    "undo": ("edits",),
+    "leave": ("points", "file", "upload", "query"),
+}
 _TYPED = {"edits": "your edits", "weights": "the values to write", "ablate": "the ablations"}
+_PROMPT = ("model", "seed", "noise", "points")
+_BELONGS_TO = {"table": _PROMPT, **dict.fromkeys(("model", "view", "seed", "noise", "k"), ())}
+"""The fields that must be as the user saw them, for an event to mean the same. For any other
+event, that is the model."""
 
 
 @dataclass
@@ -35,27 +47,56 @@ class Outcome:
     once: dict[str, Any] = field(default_factory=dict)
     """Properties to set in this reply only, such as a file to download."""
     to_fit: list[State] = field(default_factory=list)
+    earlier: Query | None = None
+    """An address for Back to lead to, with changes that were made while it was being left."""
 
 
 def replay(base: Query, events: Sequence[dict[str, Any]], workspace: Workspace) -> Outcome:
-    """Returns where `events` lead from the address `base`. One that is refused changes nothing."""
+    """Returns where `events` lead from the address `base`. One that is refused changes nothing.
+
+    Each event has the address that was `seen` when it was made. If that showed another model or
+    prompt, the event changes that one, and not the one that has taken its place.
+    """
     state, problems = read_state(base, workspace)
-    query = {"model": state.name} | {k: v for k, v in base.items() if v and k not in problems}
-    now = Outcome(query, state, {k: f"Ignored in the address: {v}" for k, v in problems.items()})
+    query = {k: v for k, v in base.items() if v and k not in problems}
+    now = Outcome({"model": state.name} | query, state, {})
+    now.messages |= {key: f"Ignored in the address: {text}" for key, text in problems.items()}
     for event in events:
-        try:
-            before, now.query = now.query, changed(now.query, _meaning(now, **event), workspace)
-        except InputError as error:
-            now.messages[event["source"]] = str(error)
+        source, seen = event["source"], event.get("seen") or now.query
+        if all(seen.get(key) == now.query.get(key) for key in _BELONGS_TO.get(source, ["model"])):
+            _apply(now, source, event.get("value"), workspace)
             continue
-        now.state = read_state(now.query, workspace)[0]
-        lost = [words for key, words in _TYPED.items() if key in before and key not in now.query]
-        if lost and event["source"] not in (*_TYPED, "reset", "undo"):
-            now.messages["notice"] = f"That cleared {' and '.join(lost)}. Back brings them back."
+        then = replay(now.earlier or seen, [{**event, "seen": None}], workspace)
+        now.messages, now.once = now.messages | then.messages, now.once | then.once
+        now.to_fit += then.to_fit
+        if then.query != seen:
+            now.earlier = then.query
+            now.messages["notice"] = (
+                f"Your last change was made to what the page showed before, in {then.state.name}. "
+                "Back shows it there."
+            )
     return now
 
 
-def _meaning(now: Outcome, source: str, value: Any = None) -> Query:
+def _apply(now: Outcome, source: str, value: Any, workspace: Workspace) -> None:
+    before = now.query
+    try:
+        query = changed(before, _meaning(now, source, value, workspace), workspace)
+        now.query, now.state = query, read_state(query, workspace)[0]
+    except Exception as error:  # whatever went wrong, the event must not be sent again for ever
+        text = cause(error)
+        if source == "file":
+            text = f"{'' if value['name'] in text else value['name'] + ': '}{text} {UNCHANGED}"
+        now.messages[source] = text
+        return
+    if source in UPLOADING:
+        now.messages.pop("file", None)
+    lost = [words for key, words in _TYPED.items() if key in before and key not in now.query]
+    if lost and source not in (*_TYPED, "reset", "undo"):
+        now.messages["notice"] = f"That cleared {' and '.join(lost)}. Back brings them back."
+
+
+def _meaning(now: Outcome, source: str, value: Any, workspace: Workspace) -> Query:
     """Returns the fields of the address that one event changes. An empty text clears a field."""
     if source in _BUTTONS:
         return dict.fromkeys(_BUTTONS[source], "")
@@ -65,17 +106,16 @@ def _meaning(now: Outcome, source: str, value: Any = None) -> Query:
         return from_click(now.state, value["selects"], value)
     if source == "file":
         queries = prompt.read_upload(value["name"], value["contents"], now.state)
-        now.once["query.options"] = [{"label": name, "value": v} for name, v in queries.items()]
-        return {"points": next(iter(queries.values()))}
+        title, key = next(iter(queries)), workspace.keep_upload(queries)
+        return {"points": queries[title], "file": value["name"], "upload": key, "query": title}
+    if source == "query":
+        queries = workspace.uploads.get(now.query.get("upload", ""), {})
+        return {"points": queries[value], "query": value} if value in queries else {}
     if source == "download":
         text = prompt.as_file(prompt.prompt_of(now.state))
         now.once["download.data"] = {"content": text, "filename": "prompt.csv"}
     if source == "fit":
         now.to_fit.append(now.state)
-    if source == "query":
-        return {"points": value} if value else {}
-    if (source, value) == ("action", "write"):  # it starts where writing works best
-        return {"action": value, "layer": "", "token": ""}
     if source not in (*FIELDS, "view"):
         return {}
     if isinstance(value, list):
@@ -97,8 +137,8 @@ def changed(query: Query, changes: Query, workspace: Workspace) -> Query:
         raise InputError(
             "That would discard the uploaded prompt. Press “Draw prompts again” first."
         )
-    if "model" in changes and state.model.n_dims != read_state(query, workspace)[0].model.n_dims:
-        problems["edits"] = "A column of one model is not that of the other."
+    if "model" in changes and state.model.task != read_state(query, workspace)[0].model.task:
+        problems["edits"] = "They were made to a prompt of another task."
     return {key: value for key, value in new.items() if value and key not in problems}
 
 
@@ -128,6 +168,6 @@ def from_click(state: State, selects: str, point: dict[str, Any]) -> Query:
             changes |= {"k": str(value)} if int(value) > state.k else {}
             if model.layout.is_causal:
                 changes["token"] = str(model.token_map(int(value)).query)
-            elif not state.points:
-                changes["k"] = str(max(model.fewest_examples, int(value)))
+            else:
+                changes["at"] = str(max(model.fewest_examples, int(value)))
     return changes

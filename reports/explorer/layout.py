@@ -7,7 +7,7 @@ from dash import dcc, html
 
 from icl_lens.reports.explorer.state import ACTIONS, VIEWS
 
-N_GRAPHS = 3
+N_GRAPHS = 4
 # Plotly's "reset" would go back to the ranges of the first figure that a slot held.
 GRAPH: Any = {
     "displaylogo": False,
@@ -35,9 +35,11 @@ SHOWN_IN = {
     "ablate": ["ablate"],
     "donor": ["patch"],
     "weights": ["write"],
-    "reset": ["interventions"],
+    **{key: ["stepping"] for key in ("register", "point", "factor")},
+    "reset": ["interventions", "stepping"],
 }
-"""The views, or kinds of intervention, that each of a view's own controls belongs to."""
+"""The views, or kinds of intervention, that each of a view's own controls belongs to. `stepping` is
+the Program view, once it has a program."""
 
 SHARED_CONTROLS = ("model", "seed", "k", "noise", "layer", "token", "upload", "table")
 ABOVE_THE_VIEW = ("view", "notice", "scale")
@@ -72,6 +74,7 @@ def _prompt_panel() -> html.Aside:
     table = dash_ag_grid.AgGrid(
         id="table",
         getRowId="params.data.row",
+        eventListeners={"cellEditingStarted": ["editing(params)"]},
         dashGridOptions={
             "rowHeight": 24,
             "headerHeight": 26,
@@ -94,14 +97,13 @@ def _prompt_panel() -> html.Aside:
     seed, k = _typed("seed", "Seed"), _typed("k", "Examples, k")
     return html.Aside(
         [
-            html.H2("The prompt"),
+            html.H2(id="source"),
             html.Div([seed, k, _typed("noise", "Noise σ", "as trained")], className="row"),
+            html.Div(files, className="row"),
+            html.Div(uploaded, id="queries", className="row", hidden=True),
             html.P("Click any number to change it. The last row is the query.", className="quiet"),
             table,
-            _message("table"),
-            html.Div(files, className="row"),
-            _message("upload"),
-            html.Div(uploaded, id="queries", className="row", hidden=True),
+            html.Div([_message("table"), _message("upload")], id="refusals"),
         ]
     )
 
@@ -117,6 +119,9 @@ def _view_panel() -> html.Main:
         _chosen("ablate", "Heads and MLPs", multi=True, clearable=True),
         _typed("donor", "Second prompt's seed", "such as 1"),
         _typed("weights", "Values, with spaces between"),
+        _chosen("register", "Register"),
+        _typed("point", "Of the point"),
+        _typed("factor", "Multiply it by", "such as 0.5"),
         _control("reset", "", _button("Reset", "reset")),
     ]
     graphs = [
@@ -136,6 +141,7 @@ def _view_panel() -> html.Main:
         [
             html.Div(tabs, id="view", role="tablist"),
             *map(_message, ABOVE_THE_VIEW),
+            html.Div(id="above"),
             html.Div(controls, className="row"),
             html.P(id="headline"),
             html.P(id="how", className="quiet"),
@@ -154,6 +160,7 @@ def page(model_names: list[str]) -> html.Div:
         _chosen("token", "Token"),
         html.Div("Working…", id="busy", role="status"),
         html.Div(GONE, id="gone", role="alert"),
+        html.Div(id="failure", role="alert"),
     ]
     intro = html.P([html.Strong(id="about"), " ", INTRO], id="intro")
     body = html.Div([_prompt_panel(), _view_panel()], id="body")

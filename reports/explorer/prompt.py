@@ -39,26 +39,38 @@ def _edits(state: State) -> dict[tuple[int, int], float]:
 
 
 def warnings(state: State, many: Population) -> list[str]:
-    """Says if a prompt that was typed or uploaded is outside the training scale."""
+    """Says if a prompt that was typed or uploaded is outside the training scale, or overflows."""
     if not (state.points or _edits(state) or state.noise):
         return []
-    shown = FilePrompt("", *_lists(prompt_of(state)), lines=[])
-    return scale_warnings(state.model, many.usual_sizes, shown, "this prompt")
+    shown = FilePrompt("", *_lists(prompt := prompt_of(state)), lines=[])
+    said = scale_warnings(state.model, many.usual_sizes, shown, "this prompt")
+    if said and not state.model(prompt.x, prompt.y)[0, -1].isfinite():
+        said.append("The model overflows on it, and what is not a number is left blank.")
+    return said
 
 
 def prompt_code(state: State) -> list[str]:
-    loaded_by = state.model.loaded_by
+    """Returns Python that makes `model`, `prompt`, its `x` and `y`, and the true labels."""
+    loaded_by, d = state.model.loaded_by, state.model.n_dims
     load = loaded_by and f"model = icl_lens.load({loaded_by})"
     lines = ["import torch", "import icl_lens", "", load or "# model: the one you are exploring"]
     if state.points:
-        lines += [f"rows = torch.tensor([{state.points}])", "x, y = rows[..., :-1], rows[..., -1]"]
+        lines += [
+            f"rows = torch.tensor([{state.points}])",
+            "prompt = icl_lens.sample(model, x=rows[..., :-1])",
+            "x, y, truth = prompt.x, prompt.y, prompt.y * torch.nan",
+            "y[:] = rows[..., -1]",
+        ]
     else:
         noise = "" if state.noise is None else f", noise={state.noise}"
         lines += [f"prompt = icl_lens.sample(model, k={state.k}, seed={state.seed}{noise})"]
-        lines += ["x, y = prompt.x, prompt.y"]
+        lines += ["x, y, truth = prompt.x, prompt.y, prompt.clean.clone()"]
     for (row, column), value in _edits(state).items():
-        cell = f"y[0, {row}]" if column == state.model.n_dims else f"x[0, {row}, {column}]"
-        lines.append(f"{cell} = {value}")
+        lines.append(f"{f'y[0, {row}]' if column == d else f'x[0, {row}, {column}]'} = {value}")
+    is_linear = "w" in prompt_of(state).latents and state.model.task.is_linear
+    for row in sorted({row for row, column in _edits(state) if column < d}):
+        label = f"x[0, {row}] @ prompt.latents['w'][0]" if is_linear else "torch.nan"
+        lines.append(f"truth[0, {row}] = {label}")
     return lines
 
 

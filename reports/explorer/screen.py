@@ -6,7 +6,7 @@ from typing import Any
 from icl_lens.errors import InputError
 from icl_lens.models.heads import components
 from icl_lens.reports.explorer import prompt
-from icl_lens.reports.explorer.drawing import View
+from icl_lens.reports.explorer.drawing import View, cause
 from icl_lens.reports.explorer.layout import FIT, MESSAGES, N_GRAPHS, SHOWN_IN
 from icl_lens.reports.explorer.state import Query, State
 from icl_lens.reports.explorer.views import (
@@ -55,11 +55,11 @@ def view(name: str, state: State, workspace: Workspace) -> Props:
     try:
         drawn = VIEWS[name](state, workspace)
     except Exception as error:  # a user's model may raise anything, and the page must go on
-        cause = str(error) if isinstance(error, InputError) else repr(error)
-        drawn = View(f"This view cannot be drawn. {cause}")
+        drawn = View(f"This view cannot be drawn. {cause(error)}")
     code = [*prompt.prompt_code(state), *drawn.code] if drawn.code else []
     props: Props = {"how.children": drawn.how_to_read, "headline.children": drawn.headline}
     props |= {"code.children": "\n".join(code), "python.hidden": not code}
+    props["above.children"] = list(drawn.above)
     for slot in range(N_GRAPHS):
         props[f"slot-{slot}.hidden"] = slot >= len(drawn.figures)
     for slot, figure in enumerate(drawn.figures):
@@ -70,12 +70,14 @@ def view(name: str, state: State, workspace: Workspace) -> Props:
 
 def _controls(state: State, query: Query, workspace: Workspace) -> Props:
     model, fitting = state.model, workspace.fitting
-    chosen = ("layer", "token", "hook", "target", "head", "action", "ablate")
+    chosen = ("layer", "token", "hook", "target", "head", "action", "ablate", "register")
     props = {f"{key}.value": getattr(state, key) for key in chosen}
-    props |= {f"{key}.value": str(getattr(state, key)) for key in ("seed", "k", "output")}
-    props |= {f"{key}.value": query.get(key, "") for key in ("noise", "donor", "weights")}
+    props |= {f"{key}.value": str(getattr(state, key)) for key in ("seed", "k", "output", "point")}
+    props |= {f"{key}.value": query.get(key, "") for key in ("noise", "donor", "weights", "factor")}
     props |= {f"tab-{name}.aria-selected": str(name == state.view).lower() for name in VIEWS}
     here = {state.view, state.action if state.view == "interventions" else ""}
+    registers = workspace.registers(state.name)
+    here |= {"stepping"} if state.view == "program" and registers else set()
     props |= {f"{key}-control.hidden": here.isdisjoint(views) for key, views in SHOWN_IN.items()}
     is_fitted = probes.selected(state) in workspace.probes[state.name]
     if state.view == "program":
@@ -83,6 +85,7 @@ def _controls(state: State, query: Query, workspace: Workspace) -> Props:
     every = range(0, model.n_layers + 1, 1 + model.n_layers // 25)
     about = {"task": model.task.model_dump(mode="json"), "n_points": model.n_points}
     about["clean_labels"] = model.task.returns_clean_labels
+    title = query.get("query")
     return props | {
         "model.value": state.name,
         "about.children": f"{state.name}: {task_in_words(about)}",
@@ -93,13 +96,25 @@ def _controls(state: State, query: Query, workspace: Workspace) -> Props:
         "target.options": {name: label(name) for name in workspace.targets(state.name)},
         "ablate.options": [component.name for component in components(model)],
         "undo.disabled": not state.edits,
+        "register.options": registers,
+        "source.children": _source(state, query),
         "queries.hidden": not state.points,
-        "query.value": query.get("points"),
+        "query.options": list(
+            workspace.uploads.get(query.get("upload", ""), filter(None, [title]))
+        ),
+        "query.value": title,
         "fit.children": "Extract the program" if state.view == "program" else FIT,
+        "fit-control.hidden": state.view not in SHOWN_IN["fit"] or "stepping" in here,
         "fit.disabled": workspace.is_fitting or is_fitted,
         "progress.hidden": not workspace.is_fitting,
         "progress.value": str(fitting.share if fitting else 0),
     }
+
+
+def _source(state: State, query: Query) -> str:
+    if not state.points:
+        return "The prompt"
+    return f"The prompt, from {query.get('file', 'the address')}"
 
 
 def _table(state: State) -> Props:

@@ -37,6 +37,8 @@ class State:
     """By row and column, where column d is y."""
     layer: int
     token: int
+    at: int | None
+    """The k that was clicked, in a model that is not causal. All of its tokens see every label."""
     hook: str
     target: str
     output: int
@@ -45,6 +47,11 @@ class State:
     ablate: list[str]
     donor: int | None
     weights: list[float] | None
+    register: str
+    """The program's register that is shown, or an empty text if there is no program to show."""
+    point: int
+    """The point whose register is edited, from 1."""
+    factor: float | None
 
     @property
     def tokens(self) -> list[str]:
@@ -59,6 +66,11 @@ class State:
     def target_k(self) -> int:
         """The k of the targets and probes at that token. None is shown before the first answer."""
         return max(self.model.fewest_examples, self.token_k)
+
+    @property
+    def picked_k(self) -> int:
+        """The k that is selected in a figure whose axis counts examples."""
+        return self.token_k if self.at is None else self.at
 
 
 def read_state(query: Mapping[str, str], workspace: Workspace) -> tuple[State, dict[str, str]]:
@@ -78,7 +90,7 @@ def read_state(query: Mapping[str, str], workspace: Workspace) -> tuple[State, d
     def whole(key: str, default: Any, low: int, high: int) -> Any:
         return field(key, default, lambda text: _whole(key, text, low, high))
 
-    name = choice("model", workspace.names)
+    name = field("model", workspace.names[0], workspace.loadable)
     model = workspace.model(name)
     d, longest = model.n_dims, longest_shown(model)
     fewest = model.fewest_examples
@@ -104,6 +116,7 @@ def read_state(query: Mapping[str, str], workspace: Workspace) -> tuple[State, d
         edits=field("edits", {}, lambda text: _edits(text, d, longest)),
         layer=layer,
         token=whole("token", usual_token, 0, last),
+        at=None if model.layout.is_causal else whole("at", None, fewest, k),
         hook=choice("hook", list(model.hook_dict), model.layer_hooks[layer]),
         target=target,
         output=whole("output", 1, 1, 10_000),
@@ -114,6 +127,9 @@ def read_state(query: Mapping[str, str], workspace: Workspace) -> tuple[State, d
         ),
         donor=whole("donor", None, 0, LAST_SEED),
         weights=field("weights", None, lambda text: _numbers(text, "The values")),
+        register=choice("register", workspace.registers(name) or [""]),
+        point=whole("point", 1 + k // 4, 1, k + 1),
+        factor=field("factor", None, lambda text: cell_value(text, "The factor")),
     )
     return state, problems
 

@@ -24,12 +24,18 @@ from icl_lens.probes.fitted import Probe, Probes
 from icl_lens.probes.sources.source import Live
 from icl_lens.probes.targets.named import target
 from icl_lens.progress import LISTENER
+from icl_lens.reports import page
+from icl_lens.reports.explorer.drawing import cause
 from icl_lens.reports.explorer.matching import mismatch
+from icl_lens.reports.finding import Finding
+from icl_lens.reports.layers import LayerTable
 from icl_lens.reports.result import Result
+from icl_lens.reports.sections.decoding.places import in_words
+from icl_lens.storage.files import checksum
 from icl_lens.storage.journal import Journal
 from icl_lens.storage.tables import Tables
 
-N_FITTING_PROMPTS = 4000
+N_FITTING_PROMPTS, MOST_UPLOADS = 4000, 16
 
 Key = tuple[str, str, int, int]
 """Target, head, layer, k."""
@@ -40,6 +46,8 @@ class ScoredProbe:
     probe: Probe
     scores: dict[str, Any]
     """Its row of `probe_verdicts`."""
+    words: str
+    """Its verdict, as a report gives it."""
     source: str
     """Python for the result that holds this probe."""
 
@@ -69,6 +77,9 @@ class Workspace:
         self.programs: dict[str, tuple[Stepper, str]] = {}
         """Each model's program, with the Python that gives its result."""
         self._results: dict[str, list[Tables]] = {name: [] for name in self.names}
+        self._findings: dict[str, list[Finding]] = {name: [] for name in self.names}
+        self.uploads: dict[str, dict[str, str]] = {}
+        """The queries of the latest files, by a hash that a tab keeps in its address."""
         self.fitting: Fitting | None = None
         self._writer = Writer(Population(self.model(self.names[0])), self._results[self.names[0]])
 
@@ -76,6 +87,31 @@ class Workspace:
         if name not in self._models:
             self._models[name] = load(name, device=str(self._models[self.names[0]].device))
         return self._models[name]
+
+    def loadable(self, name: str) -> str:
+        """Returns a name from the address, once its model has been loaded."""
+        if name not in self.names:
+            raise InputError(f"There is no model '{name[:40]}' here.")
+        self.model(name)
+        return name
+
+    def keep_upload(self, queries: dict[str, str]) -> str:
+        """Returns the key under which `uploads` now has a file's queries."""
+        key = checksum(repr(queries))[:12]
+        older = [item for item in self.uploads.items() if item[0] != key]
+        self.uploads = dict([*older[1 - MOST_UPLOADS :], (key, queries)])
+        return key
+
+    def layers(self, name: str) -> LayerTable:
+        """Returns the table of layers that a model's results make together."""
+        return LayerTable.of(self._findings[name], self.model(name).n_layers)
+
+    def registers(self, name: str) -> list[str]:
+        if name in self.programs:
+            stepper, _ = self.programs[name]
+            with suppress(InputError):  # a user's own family cannot be shown
+                return list(stepper.registers(stepper.ks[-1]))
+        return []
 
     def writer(self, name: str) -> Writer:
         """Returns what writes into a model's probes. Only the latest model's writer is kept."""
@@ -136,8 +172,9 @@ class Workspace:
         scored = {}
         for row in PROBE_VERDICTS.of(tables).to_dict("records") if probes else ():
             key = (row["target"], row["head"], row["layer"], row["k"])
-            scored[key] = ScoredProbe(cast(Probes, probes)[key], row, source)
+            scored[key] = ScoredProbe(cast(Probes, probes)[key], row, in_words(tables, row), source)
         self.probes[name] = scored | self.probes[name]
+        self._findings[name] = [*page.findings(tables), *self._findings[name]]
         self._results[name] += [tables] if probes else []
         if TEXT.name in tables:
             ks = settings["extraction"]["k"]
@@ -176,7 +213,7 @@ class Workspace:
             with self.lock:
                 probes = study[Probing].probed.probes if fitting.key else None
                 self._add(fitting.model, tables, probes, study.settings, source)
-        except InputError as error:
-            fitting.failure = str(error)
+        except Exception as error:  # a user's model may raise anything, and the page must say so
+            fitting.failure = cause(error)
         finally:
             fitting.running = False

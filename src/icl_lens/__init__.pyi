@@ -5,6 +5,8 @@ from .api.analyses import probe as probe
 from .api.analyses import report as report
 from .api.contrasting import contrast as contrast
 from .api.exploring import explore as explore
+from .api.exploring import stepper as stepper
+from .api.exploring import token_probe as token_probe
 from .api.live import predict as predict
 from .api.live import reference as reference
 from .api.live import sample as sample

@@ -5,7 +5,6 @@ model. Only this shows that later layers take the step, and do not start again f
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -86,7 +85,7 @@ class Editor:
         self.edits: dict[tuple[int, Place], tuple[Tensor, Tensor]] = {}
         """For each program's index and place: the change of every point, and the watched k."""
         for i, trace in enumerate(Trace(program, masked) for program in programs):
-            for register, layer in _places(trace):
+            for register, layer in editable(trace):
                 point = context if register.is_per_context else example
                 change = _change(trace, register, trace.program.layers.index(layer))
                 watched = ks >= point if register.is_per_context else ks > point
@@ -106,14 +105,12 @@ class Editor:
             i, (register, layer) = key
             change, watched = (part[rows] for part in self.edits[key])
             trace, step = traces[i], traces[i].program.layers.index(layer)
-            held, after = _edit(trace, register, step, change)
-            before = trace.masked.clip(trace.program.output(trace.states[-1]["answer"]))
-            predicted = (after - before)[:, runner.ks] * watched
+            held, moves = edit(trace, register, step, change)
+            predicted = moves[:, runner.ks] * watched
             if not predicted.any():
                 return Moves(predicted, predicted)
-            encode = partial(self.encoders.encoded, (i, layer), own)
-            stream = streams[layer] + encode(held) - encode(trace.after(step))
-            found = runner.resumed(prompts, layer, stream.transpose(0, 1).contiguous()) - answers
+            stream = self.encoders.moved((i, layer), own, streams[layer], trace.after(step), held)
+            found = runner.resumed(prompts, layer, stream) - answers
             return Moves(predicted, found * watched)
 
         keys = list(self.edits)
@@ -131,7 +128,7 @@ class Editor:
         return found
 
 
-def _places(trace: Trace) -> Iterator[Place]:
+def editable(trace: Trace) -> Iterator[Place]:
     """Yields each register that the program carries, at each layer that has a later one."""
     program = trace.program
     carried = [one for one in program.registers if one.is_carried]
@@ -167,10 +164,10 @@ def _change(trace: Trace, register: Register, step: int) -> Float[Tensor, "batch
     return SIZE * (rest.roll(1, 0) - rest)
 
 
-def _edit(
+def edit(
     trace: Trace, register: Register, step: int, change: Tensor
 ) -> tuple[Held, Float[Tensor, "batch point"]]:
-    """Returns the registers after a `change` of one, and the program's last answers then."""
+    """Returns the registers after a `change` of one, and how far the last answers then move."""
     program, masked, state = trace.program, trace.masked, trace.states[step]
     held, together = dict(trace.after(step)), _together(trace, register, step)
     names = (one.name for one in together if one.name in state)
@@ -180,4 +177,5 @@ def _edit(
     held |= {one: held[one] + change for one in together}
     held |= {SQUASHED: held[ANSWER].tanh()} if SQUASHED in held else {}
     *_, last = program.states(masked, edited, step + 1)
-    return held, masked.clip(program.output(last["answer"]))
+    after, before = (masked.clip(program.output(one["answer"])) for one in (last, trace.states[-1]))
+    return held, after - before

@@ -99,6 +99,13 @@ class Encoders:
             stream[group] += one(x).view(len(group), *stream.shape[1:])
         return stream
 
+    def moved(
+        self, site: Site, own: Tokens, stream: Tokens, before: Held, after: Held
+    ) -> Float[Tensor, "batch position d_model"]:
+        """Returns a model's `stream`, changed as its encoding is when the registers change."""
+        changed = stream + self.encoded(site, own, after) - self.encoded(site, own, before)
+        return changed.transpose(0, 1).contiguous()
+
     def _features(self, own: Tokens, held: Held) -> list[Tensor]:
         every, n_plain = self.runner.tokens, own.shape[-1] - max(self.n_waves)
         points = for_each_point(every, every.tokens)

@@ -1,16 +1,18 @@
 // The one owner of a tab's state.
 //
-// `base` is the last state that the server confirmed, and `pending` all that the user has done
-// since. Every request carries both, so a newer one includes every older one, and a reply to an
-// older one can be dropped. The page changes only when the newest is answered, and all at once.
+// `base` is the address that changes start from, and `pending` all that the user has done since.
+// Every request carries both, so a newer one includes every older one, and a reply to an older one
+// can be dropped. The page changes only when the newest is answered, and all at once. Each event
+// carries `seen`, the address that the page was showing when the user made it.
 window.lens = (() => {
-  const POLL = 500, HEARTBEAT = 2000;
+  const POLL = 500, HEARTBEAT = 2000, PROMPT = ["model", "seed", "noise", "points"];
   const fromAddress = () => Object.fromEntries(new URLSearchParams(location.search));
+  const toAddress = (query) => `?${new URLSearchParams(query)}`;
   const set = (id, props) => dash_clientside.set_props(id, props);
   const typed = (value) => String(value ?? "");
 
-  let base = fromAddress(), pending = [], asked = 0;
-  let isWaiting = false, isNewEntry = false, isGone = false, poll;
+  let base = fromAddress(), seen = null, pending = [], asked = 0;
+  let isWaiting = false, isNewEntry = false, isGone = false, poll, grid;
   const shown = {};  // what each property holds, by "id.name"
   const traces = {};
 
@@ -21,14 +23,46 @@ window.lens = (() => {
     isWaiting = true;
     status(!isQuiet);
     // With no reply the events stay pending, and the heartbeat sends them once the server is back.
-    const reply = await sent.then((response) => response.json()).catch(() => null);
-    if (reply && id === asked) show(reply);
+    const response = await sent.catch(() => null);
+    const reply = response?.ok && await response.json().catch(() => null);
+    // What is being typed belongs to the prompt that is about to go.
+    if (reply && seen && id === asked && PROMPT.some((key) => reply.query[key] !== seen[key])) commitCell();
+    if (id !== asked) return;
+    if (reply) show(reply);
+    else if (response && !response.ok) giveUp(response.status);
+  }
+
+  // The server is there and could not answer, so asking the same again would fail for ever.
+  function giveUp(code) {
+    set("failure", { children: `The server could not do that (HTTP ${code}), so it was undone.` });
+    const isUndone = pending.length > 0;
+    [pending, isWaiting, isNewEntry] = [[], false, false];
+    status(false);
+    if (isUndone) ask(true);
   }
 
   function act(source, value) {
-    pending.push({ source, value });
+    if (!pending.length) set("failure", { children: "" });
+    pending.push({ source, value, seen });
     isNewEntry = true;
     ask();
+  }
+
+  // A control also reports what we gave it, and what it holds when it is only opened.
+  function control(id, value) {
+    const key = `${id}.value`;
+    if (!(key in shown) || shown[key] === typed(value)) return;
+    shown[key] = typed(value);
+    act(id, value);
+  }
+
+  const commitCell = () => grid?.stopEditing();
+
+  // Sends what has been typed and not yet entered. It comes before whatever the user does next,
+  // since a chart takes no focus, and the controls report a loss of focus only later.
+  function commit(field) {
+    commitCell();
+    if (field?.matches(".control input")) control(field.id, field.value);
   }
 
   function show(reply) {
@@ -46,9 +80,11 @@ window.lens = (() => {
     Object.entries(reply.once).forEach(([key, value]) => change(key, value));
     Object.entries(changes).forEach(([id, props]) => set(id, props));
 
-    const search = `?${new URLSearchParams(reply.query)}`;
+    const search = toAddress(reply.query);
+    if (reply.earlier) history.pushState(null, "", toAddress(reply.earlier));
     if (search !== location.search) history[isNewEntry ? "pushState" : "replaceState"](null, "", search);
-    [base, pending, isWaiting, isNewEntry] = [reply.query, [], false, false];
+    [base, seen, pending, isWaiting, isNewEntry] = [reply.query, reply.query, [], false, false];
+    if (changes.above) requestAnimationFrame(showSelectedLayer);
     status(false);
     if (reply.isFitting) poll = setTimeout(() => ask(true), POLL);
   }
@@ -58,6 +94,13 @@ window.lens = (() => {
     const text = JSON.stringify(figure.data);
     if (traces[key]?.text !== text) traces[key] = { text, data: figure.data };
     return { ...figure, data: traces[key].data };
+  }
+
+  function showSelectedLayer() {
+    const box = document.getElementById("layers"), row = box?.querySelector("[aria-selected=true]");
+    if (!row) return;
+    const [outer, inner] = [box, row].map((part) => part.getBoundingClientRect());
+    if (inner.top < outer.top + 24 || inner.bottom > outer.bottom) box.scrollTop += inner.top - outer.top - 60;
   }
 
   function status(isBusy) {
@@ -77,10 +120,17 @@ window.lens = (() => {
     [base, pending, isNewEntry] = [fromAddress(), [], false];
     ask();
   });
+  document.addEventListener("focusout", ({ target }) => {
+    if (target.matches(".control input")) control(target.id, target.value);
+  }, true);
+  document.addEventListener("pointerup", ({ target }) => {
+    if (!target.closest("#table, .control")) commit(document.activeElement);
+  }, true);
   document.addEventListener("click", (event) => {
     const button = event.target.closest("[data-source]");
-    // Later, so that a number which this click has just committed comes first.
-    if (button) setTimeout(() => act(button.dataset.source, button.dataset.value), 30);
+    if (!button) return;
+    commit(document.activeElement);
+    act(button.dataset.source, button.dataset.value);
   });
   document.addEventListener("keydown", (event) => {
     const side = { ArrowLeft: "previousElementSibling", ArrowRight: "nextElementSibling" }[event.key];
@@ -93,12 +143,10 @@ window.lens = (() => {
       ask();
       heartbeat();
     },
-    // A control also reports what we gave it, and what it holds when it is only opened.
-    control(id, value) {
-      const key = `${id}.value`;
-      if (!(key in shown) || shown[key] === typed(value)) return;
-      shown[key] = typed(value);
-      act(id, value);
+    control,
+    // The grid hands itself over when a cell is opened.
+    editing({ api }) {
+      grid = api;
     },
     // The table's setter. It asks at once, and the grid redraws while the server works.
     cell({ data, node, column, newValue }) {
@@ -125,4 +173,4 @@ window.lens = (() => {
     },
   };
 })();
-window.dashAgGridFunctions = { editCell: lens.cell };
+window.dashAgGridFunctions = { editCell: lens.cell, editing: lens.editing };

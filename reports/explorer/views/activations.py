@@ -7,7 +7,17 @@ from torch import Tensor
 
 from icl_lens.analyses.one_prompt import inspection
 from icl_lens.errors import InputError
-from icl_lens.reports.explorer.drawing import SIGNED, Json, View, figure, heat, outline, plain, safe
+from icl_lens.reports.explorer.drawing import (
+    SIGNED,
+    Json,
+    View,
+    figure,
+    heat,
+    outline,
+    plain,
+    printed,
+    safe,
+)
 from icl_lens.reports.explorer.prompt import prompt_of
 from icl_lens.reports.explorer.state import State
 from icl_lens.reports.explorer.workspace import Workspace
@@ -22,7 +32,7 @@ def view(state: State, workspace: Workspace) -> View:
     _, cache = model.run_with_cache(prompt.x, prompt.y, names_filter=names)
     resid = torch.stack([cache[name][0, : len(tokens)] for name in model.layer_hooks])
     norms = resid.norm(dim=-1)
-    top = float(norms.float().nanquantile(0.97))
+    top = float(norms.float().nan_to_num(0, 0).quantile(0.97))
     stream = figure(
         "The residual stream's norm",
         [heat(norms, tokens, range(len(resid)), zmin=0, zmax=top)],
@@ -34,9 +44,10 @@ def view(state: State, workspace: Workspace) -> View:
         "resid = torch.stack([cache[name][0] for name in model.layer_hooks])",
         f"norms = resid[:, :{len(tokens)}].norm(dim=-1)",
         f"activation = cache[{state.hook!r}][0]",
-        "print(norms, activation, sep='\\n')",
     ]
-    figures, headline = [stream, _hook_point(state, cache[state.hook][0])], ""
+    at_hook, expression = _hook_point(state, cache[state.hook][0])
+    code += [f"activation = {expression}", *printed("norms", "activation")]
+    figures, headline = [stream, at_hook], ""
     try:
         many = workspace.population(state.name)
         figures.append(_among_many(state, many, resid[state.layer, state.token]))
@@ -44,11 +55,15 @@ def view(state: State, workspace: Workspace) -> View:
             f"many = icl_lens.sample(model, {inspection.N_MANY}, k={state.k}, "
             f"seed={inspection.MANY_SEED})",
             f"name = model.layer_hooks[{state.layer}]",
-            "_, cache = model.run_with_cache(many.x, many.y, names_filter=name)",
-            f"resid = cache[name][:, {state.token}]",
-            "u, s, _ = torch.linalg.svd(resid - resid.mean(0), full_matrices=False)",
-            "plane = u[:, :2] * s[:2]",
-            f"colour = icl_lens.target_values({state.target!r}, model, many, {state.target_k})",
+            "_, theirs = model.run_with_cache(many.x, many.y, names_filter=name)",
+            f"cloud = theirs[name][:, {state.token}]",
+            "axes = torch.linalg.svd(cloud - cloud.mean(0), full_matrices=False).Vh[:2]",
+            "axes = axes * axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign()",
+            f"plane = (cloud[:{N_SHOWN}] - cloud.mean(0)) @ axes.T",
+            f"star = (resid[{state.layer}, {state.token}] - cloud.mean(0)) @ axes.T",
+            f"values = icl_lens.target_values({state.target!r}, model, many, {state.target_k})",
+            f"colour = values[:{N_SHOWN}, {state.output - 1}]",
+            *printed("plane", "star", "colour"),
         ]
     except InputError as error:
         headline = f"No PCA: {error}"
@@ -59,27 +74,31 @@ def view(state: State, workspace: Workspace) -> View:
     return View(how, figures, code, headline)
 
 
-def _hook_point(state: State, values: Tensor) -> Json:
-    """Maps the chosen hook point: for attention one token's row, and for cells their norms."""
-    tokens, model = state.tokens, state.model
+def _hook_point(state: State, values: Tensor) -> tuple[Json, str]:
+    """Maps the chosen hook point: for attention one token's row, and for cells their norms. Also
+    returns Python that makes that map from `activation`."""
+    tokens, model, n = state.tokens, state.model, len(state.tokens)
     names: Sequence[str | int]
     if state.hook.endswith(("hook_pattern", "hook_attn_scores")):
         grid, rows = values[:, state.token, : len(tokens)], f"from {tokens[state.token]}, by head"
         names = [f"H{head}" for head in range(len(grid))]
+        expression = f"activation[:, {state.token}, :{n}]"
     elif model.d_cell and (values.shape[1:] == (model.d_model,) or "hook_cells" in state.hook):
         cells = values.flatten(1)[: len(tokens), : model.n_dims * model.d_cell]
         cells = cells.unflatten(1, (model.n_dims, -1))
         grid, rows, names = cells.norm(dim=-1).T, "norm of the cell", range(1, model.n_dims + 1)
+        expression = f"activation.flatten(1)[:{n}, :{model.n_dims * model.d_cell}]"
+        expression += f".unflatten(1, ({model.n_dims}, -1)).norm(dim=-1).T"
     else:
         grid = values[: len(tokens)].flatten(1).T
-        rows, names = "coordinate", range(len(grid))
+        rows, names, expression = "coordinate", range(len(grid)), f"activation[:{n}].flatten(1).T"
     finite = grid[grid.isfinite()].float()
     top = float(finite.abs().quantile(0.99)) if len(finite) else 1.0
     is_signed = bool((finite < 0).any())
     drawn = heat(grid, tokens, names, is_signed, zmin=-top if is_signed else 0, zmax=top)
     height = 270 if len(grid) <= 64 else 420
     layout: Json = {"shapes": [outline(state.token, None)]}
-    return figure(safe(state.hook), [drawn], "token", rows, height, "token", **layout)
+    return figure(safe(state.hook), [drawn], "token", rows, height, "token", **layout), expression
 
 
 def _among_many(state: State, many: inspection.Population, own: Tensor) -> Json:

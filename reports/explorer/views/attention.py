@@ -5,7 +5,7 @@ import math
 import torch
 
 from icl_lens.models.heads import HOW_HEADS_ARE_FOUND
-from icl_lens.reports.explorer.drawing import Json, View, figure, heat, outline
+from icl_lens.reports.explorer.drawing import Json, View, figure, heat, outline, printed
 from icl_lens.reports.explorer.prompt import prompt_of
 from icl_lens.reports.explorer.state import State
 from icl_lens.reports.explorer.workspace import Workspace
@@ -23,25 +23,33 @@ def view(state: State, workspace: Workspace) -> View:
     block, signed = min(blocks, key=lambda b: abs(b + 1 - state.layer)), bool((patterns < 0).any())
     rows, own = [head.name for head in heads.attention], heads.of_block(block)
     first, attended = rows.index(own[0].name), patterns[:, state.token]
-    hooks = list(dict.fromkeys(head.hook_of("pattern") for head in own))
+    hooks = list(dict.fromkeys(head.hook_of("pattern") for head in heads.attention))
+    shown = patterns[first : first + len(own)]
+    top = (
+        float(torch.cat([shown.flatten(), attended.flatten()]).nan_to_num(0, 0, 0).abs().max()) or 1
+    )
+    scale = {"zmin": -top * signed, "zmax": top, "hovertemplate": HOVER}
     overview = figure(
         f"What {tokens[state.token]} attends to, in every head",
-        [heat(attended, tokens, rows, signed, hovertemplate=HOVER)],
+        [heat(attended, tokens, rows, signed, **scale)],
         *("source token", "head", max(260, 9 * len(rows)), "- head"),
         shapes=[outline(None, first, len(own))],
     )
     how = (
         "Each row is a token, and shows how much it attends to those it can see. Click a row to "
-        "select its token, or a head in the lower map to select its layer."
+        "select its token, or a head in the lower map to select its layer. All maps share one "
+        "scale."
     )
     return View(
         how,
-        [_one_block(state, patterns[first : first + len(own)], block, signed), overview],
+        [_one_block(state, shown, block, signed, scale), overview],
         [
             "_, cache = model.run_with_cache(x, y)",
             f"patterns = torch.cat([cache[name][0] for name in {hooks}])",
             f"patterns = patterns[:, :{len(tokens)}, :{len(tokens)}]",
-            "print(patterns)",
+            f"in_block = patterns[{first}:{first + len(own)}]",
+            f"attended = patterns[:, {state.token}]",
+            *printed("in_block", "attended"),
         ],
         ""
         if state.layer == block + 1
@@ -49,17 +57,15 @@ def view(state: State, workspace: Workspace) -> View:
     )
 
 
-def _one_block(state: State, patterns: torch.Tensor, block: int, signed: bool) -> Json:
+def _one_block(state: State, patterns: torch.Tensor, block: int, signed: bool, scale: Json) -> Json:
     columns = min(2 if len(patterns) <= 4 else 4, len(patterns))
-    top = float(patterns.nan_to_num(0).abs().max()) or 1.0
     rows = math.ceil(len(patterns) / columns)
     traces = []
     layout: Json = {"shapes": [], "annotations": []}
     for head, pattern in enumerate(patterns):
         n = str(head + 1) if head else ""
         x, y = f"x{n}", f"y{n}"
-        style = {"xaxis": x, "yaxis": y, "showscale": False, "hovertemplate": HOVER}
-        style |= {"zmin": -top * signed, "zmax": top}
+        style = {"xaxis": x, "yaxis": y, "showscale": not head, **scale}
         traces.append(heat(pattern, state.tokens, state.tokens, signed, **style))
         ticks = {"showgrid": False, "tickfont": {"size": 8}, "dtick": 1 + len(pattern) // 34}
         # Plotly makes every tick anew at each edit, so the panels share their tokens' names.

@@ -14,15 +14,14 @@ from icl_lens.analyses.one_prompt.inspection import (
     N_FOR_MEANS,
     N_MANY,
 )
-from icl_lens.analyses.one_prompt.writing import N_FOR_FITTING
 from icl_lens.errors import InputError
 from icl_lens.models.heads import components
 from icl_lens.models.hooks import Hook, overwrite
 from icl_lens.probes.targets.named import target
-from icl_lens.reports.explorer.drawing import Json, View, bar, figure, line, safe
+from icl_lens.reports.explorer.drawing import Json, View, bar, figure, line, number, printed, safe
 from icl_lens.reports.explorer.prompt import prompt_of
 from icl_lens.reports.explorer.state import State
-from icl_lens.reports.explorer.views.predictions import along_the_prompt, by_layer
+from icl_lens.reports.explorer.views.predictions import BY_LAYER, along_the_prompt, by_layer
 from icl_lens.reports.explorer.workspace import Workspace
 from icl_lens.reports.names import GREEN, GREY, INK, VERMILION, label
 from icl_lens.reports.sections.causal.swaps import controls_of, why_untestable
@@ -44,7 +43,8 @@ SET = [
 class Change:
     says: str
     hooks: list[Hook] = field(default_factory=list)
-    code: list[str] = field(default_factory=lambda: ["hooks = []"])
+    code: list[str] = field(default_factory=list)
+    """Python that makes `hooks` and `aim`, and prints what `figure` draws."""
     aim: tuple[str, Tensor] | None = None
     """Predictions that the change would give if it carried the whole answer."""
     figure: Json | None = None
@@ -64,27 +64,29 @@ def view(state: State, workspace: Workspace) -> View:
     before, after = (
         float(answers.get(name, answers["before"])[-1]) for name in ("before", "after")
     )
-    headline = f"Answer to the query: {before:.4f}" + (f" → {after:.4f}" if change.hooks else "")
+    headline = f"Answer to the query: {number(before)}"
+    headline += f" → {number(after)}" if change.hooks else ""
     if change.aim:
         along.append(line(change.aim[0], ks, change.aim[1], GREEN, mode="markers"))
         should = float(change.aim[1][-1]) - before
-        headline += f". It moved {after - before:+.3f}, and should move {should:+.3f}."
+        moved, wanted = number(after - before, "+.3f"), number(should, "+.3f")
+        headline += f". It moved {moved}, and should move {wanted}."
     figures = [along_the_prompt("Predictions along the prompt", state, prompt, along)]
+    code = [*(["", *SET, ""] if change.hooks else []), *change.code, "before = model.predict(x, y)"]
+    code += ["after = model.run_with_hooks(x, y, fwd_hooks=hooks)"] if change.hooks else []
+    code += printed(*runs, "truth", "y", *(["aim"] if change.aim else []))
     try:
         depth = [
             line(name, layers, inspection.answers_by_layer(model, prompt, state.k, hooks), ink)
             for name, (ink, hooks) in runs.items()
         ]
         figures.append(by_layer("The query's answer, layer by layer", state, depth))
+        code += [
+            *BY_LAYER,
+            *printed("by_layer(x, y)", *["by_layer(x, y, hooks)"] * bool(change.hooks)),
+        ]
     except InputError as error:
         says += f" {error}"
-    code = [
-        *(["", *SET, ""] if change.hooks else []),
-        *change.code,
-        "before = model.predict(x, y)",
-        "after = model.run_with_hooks(x, y, fwd_hooks=hooks)",
-        "print(before[0, -1], after[0, -1])",
-    ]
     how = f"{says} One prompt is an illustration; the attribute command measures effects."
     return View(how, [*figures, *filter(None, [change.figure])], code, headline)
 
@@ -120,6 +122,7 @@ def _patch(state: State, prompt: Prompts, workspace: Workspace) -> Change:
         f"name = model.layer_hooks[{state.layer}]",
         f"theirs = model.run_with_cache(donor.x, donor.y)[1][name][:, {state.token}]",
         f"hooks = [(name, set_to(theirs, {state.token}))]",
+        "aim = model.predict(donor.x, donor.y)",
     ]
     hooks = [_setting(state, inspection.token_of(model, donor, state.layer, state.token))]
     says = f"The stream in {place} comes from a prompt with the same points and other labels."
@@ -131,7 +134,7 @@ def _setting(state: State, value: Tensor) -> Hook:
 
 
 def _write(state: State, prompt: Prompts, workspace: Workspace) -> Change:
-    model, k, name = state.model, state.target_k, label(state.target)
+    model, name = state.model, label(state.target)
     if state.target not in model.task.default_targets:
         raise InputError(f"The values of '{state.target}' are not stored with its probes.")
     writer = workspace.writer(state.name)
@@ -141,35 +144,34 @@ def _write(state: State, prompt: Prompts, workspace: Workspace) -> Change:
     says = f"The probe below reads {name} from {place} alone, with a held-out R² of {probe.r2:.2f}."
     swaps = writer.swaps(state.target, state.k)
     here = swaps[(swaps["layer"] == state.layer) & (swaps["position"] == state.token)]
-    says += " " + (_swap_test(here) if len(here) else _not_held(state, is_elsewhere=len(swaps) > 0))
+    says += " " + (_swap_test(here) if len(here) else _not_held(state, swaps))
     components = [str(i + 1) for i in range(outputs)]
     bars = [bar("read now", components, probe(own)[0], GREY)]
     axis = {"type": "category"}
     title = safe(f"The probe that is written into: {name}, {place}")
     shown = figure(title, bars, "component", "", 220, xaxis=axis, showlegend=True)
+    site = f"layer={state.layer}, position={state.token}, k={state.k}"
+    code = [
+        f"probe = icl_lens.token_probe({state.target!r}, model, {site})",
+        f"name = model.layer_hooks[{state.layer}]",
+        f"own = model.run_with_cache(x, y)[1][name][:, {state.token}]",
+        *printed("probe(own)"),
+    ]
     if len(state.weights or ()) != outputs:
         got = f" There are {len(state.weights)} now." if state.weights else ""
-        return Change(f"Type {outputs} numbers to write.{got} {says}", figure=shown)
+        return Change(f"Type {outputs} numbers to write.{got} {says}", code=code, figure=shown)
     wanted = torch.tensor(state.weights, device=model.device)
     changed = probe.written(own, wanted)
     bars.append(bar("once written", components, probe(changed)[0], VERMILION))
-    code = [
-        f"{MANY.format(state.k)}[:{N_FOR_FITTING}]",
-        f"name = model.layer_hooks[{state.layer}]",
-        "_, cache = model.run_with_cache(many.x, many.y, names_filter=name)",
-        f"h = cache[name][:, {state.token}].double()",
-        f"v = icl_lens.target_values({state.target!r}, model, many, {k}).double()",
-        "centred = h - h.mean(0)",
-        "gram = centred.T @ centred",
-        "ridge = 1e-6 * gram.diagonal().mean() * torch.eye(len(gram))",
-        "probe = torch.linalg.solve(gram + ridge, centred.T @ v)",
-        f"own = model.run_with_cache(x, y)[1][name][:, {state.token}].double()",
-        f"missing = torch.tensor({state.weights}) - (own - h.mean(0)) @ probe - v.mean(0)",
-        "changed = own + missing @ torch.linalg.pinv(centred @ probe) @ centred",
+    code += [
+        f"wanted = torch.tensor({state.weights}, device=own.device)",
+        "changed = probe.written(own, wanted)",
         f"hooks = [(name, set_to(changed, {state.token}))]",
+        *printed("probe(changed)"),
     ]
     has_aim = len(here) and target(state.target, model.task, model.n_points).is_weights
     aim = ("your w · x", prompt.x[0] @ wanted) if has_aim else None
+    code += ["aim = x[0] @ wanted"] if has_aim else []
     return Change(says, [_setting(state, changed)], code, aim, shown)
 
 
@@ -185,9 +187,12 @@ def _swap_test(here: pd.DataFrame) -> str:
     )
 
 
-def _not_held(state: State, is_elsewhere: bool) -> str:
-    where = "This token is not" if is_elsewhere else "No token at any layer is"
+def _not_held(state: State, swaps: pd.DataFrame) -> str:
+    where, better = "No token at any layer is", ""
+    for best in swaps[:1].itertuples():
+        where = "This token is not"
+        better = f" Writing works best in layer {best.layer} at {state.tokens[best.position]}."
     return (
         f"{where} found to hold {label(state.target)} of all {state.k} examples, so writing here "
-        "only disturbs the stream, and the answer is not expected to follow your values."
+        f"only disturbs the stream, and the answer is not expected to follow your values.{better}"
     )

@@ -30,7 +30,7 @@ def findings(tables: Tables) -> Iterator[Finding]:
         rows = Rows(tables)
         highest = rows.take(probing.PROBES, _shuffled(tables))["r2"]
         evidence = f"Shuffled targets should score about 0, and reach {fixed(highest)}."
-        yield Finding(rows, "Do not trust these probes: something leaks.", evidence, is_doubt=True)
+        yield Finding(rows, words.LEAKING, evidence, is_doubt=True)
 
 
 def lead(tables: Tables) -> dict[str, str]:

@@ -25,6 +25,15 @@ STARTS = {
     "rᵢ ←": "from (uᵢ, rᵢ) = (xᵢ, yᵢ), over the examples j that i sees. The answer is yᵢ − rᵢ.",
 }
 """What completes a formula that has this in it. Only stored folders have the second."""
+SYMBOLS = {
+    "uᵢ": "A vector that point i keeps, which starts as its x",
+    "fᵢ": "Point i's answer so far",
+    "rᵢ": "Its label less that answer",
+    "sᵢⱼ": "The score that point i gives example j",
+    "aᵢⱼ": "The weight that point i gives example j",
+    "mᵢ": "What this step adds to the answer",
+}
+STEP = "A step is one application of the rule, by one layer, with constants of its own."
 IDLE = "changes no part of its state"
 PLAINLY = {
     "gram-schmidt": "From each example's input and label, it subtracts their overlap with the "
@@ -83,6 +92,14 @@ def formula(tables: Tables) -> str:
     """Returns one layer's update as mathematics, with where it starts from."""
     text = specs.TEXT.of(tables)["formula"].iloc[0]
     return "\n".join([text, *(STARTS[one] for one in STARTS if one in text)])
+
+
+def symbols(tables: Tables) -> dict[str, str]:
+    """Returns what each symbol and constant of the program's formula means."""
+    text, columns = formula(tables), specs.PROGRAMS.columns
+    constants = specs.constants_by_layer(specs.PROGRAMS.of_chosen(tables))
+    own = {name: columns[name].meaning.split(". ")[0] for name in constants if name in columns}
+    return {name: meaning for name, meaning in (SYMBOLS | own).items() if name in text}
 
 
 def _how_sure(tables: Tables, table: pd.DataFrame) -> str:
@@ -200,6 +217,7 @@ def terms(tables: Tables) -> dict[str, str]:
         "Program": "An update that each layer applies, with constants of its own. Its name says "
         "what it does once its idle parts are dropped. Under a causal mask GD is online GD, and "
         "batch GD keeps a w.",
+        "Step": STEP + "".join(f" {name}: {words}." for name, words in symbols(tables).items()),
         "Accepted": f"A program is accepted only if: {requirements(tables)}. The lens here is the "
         "answer lens, a linear read-out of the model's own answer.",
         "Identified": "The program passes its tests at that layer, and every rule of another name "

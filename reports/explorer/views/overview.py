@@ -1,0 +1,50 @@
+"""What opens the Program view: the report's table of layers, and the rule with its terms."""
+
+from typing import Any
+
+from dash import html
+
+from icl_lens.analyses.programs import conclusions
+from icl_lens.analyses.programs import tables as specs
+from icl_lens.reports.finding import sentences
+from icl_lens.reports.layers import NOTHING, TITLES, LayerTable
+from icl_lens.reports.names import label
+from icl_lens.reports.sections.programs.findings import STEP, formula, plainly, symbols
+from icl_lens.storage.tables import Tables
+
+
+def layer_table(table: LayerTable, selected: int) -> list[Any]:
+    """Returns the table, in which a click on a row selects its layer."""
+    if not table.rows:
+        return []
+    rows = []
+    for layer, row in enumerate(table.rows):
+        cells = [html.Td([html.Div(e.words) for e in row[c]] or NOTHING) for c in table.columns]
+        marks: Any = {"data-source": "layer", "data-value": layer}
+        marks["aria-selected"] = str(layer == selected).lower()
+        rows.append(html.Tr([html.Th(str(layer)), *cells], **marks))
+    titles = html.Tr([html.Th(title) for title in ("Layer", *map(TITLES.get, table.columns))])
+    return [html.Div(html.Table([html.Thead(titles), html.Tbody(rows)]), id="layers")]
+
+
+def rule(tables: Tables, layer: int) -> list[Any]:
+    name = specs.chosen_program(tables)
+    opening = f"The accepted program is {label(name)}."
+    if not conclusions.PROGRAM.subjects(tables, "accepted"):
+        opening = f"No program is accepted. What is shown is the nearest, {label(name)}."
+    constants = specs.constants_by_layer(specs.PROGRAMS.of_chosen(tables))
+    meanings = [f"{symbol}: {words}." for symbol, words in symbols(tables).items()]
+    if layer in constants.index:
+        values = (f"{one} = {value:.3g}" for one, value in constants.loc[layer].dropna().items())
+        meanings.append(f"At layer {layer}, {', '.join(values)}.")
+    return [
+        html.P([html.Strong(opening), " ", sentences(plainly(name), STEP)]),
+        html.Details(
+            [
+                html.Summary("The rule, and its terms"),
+                html.Div(formula(tables), className="formula"),
+                html.P(sentences(*meanings), className="quiet"),
+            ],
+            open=True,
+        ),
+    ]
