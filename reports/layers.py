@@ -14,8 +14,9 @@ TITLES = dict(
 )
 NOTHING = "–"
 READING = (
-    "Layer 0 is the embedding, and the heads of block ℓ − 1 write layer ℓ. A dash means that "
-    "nothing was shown there, which is no proof of absence."
+    "Layer 0 is the embedding, and the heads of block ℓ − 1 write layer ℓ. What is pooled over "
+    "tokens is not shown to be in any one of them. A dash means that nothing was shown there, "
+    "which is no proof of absence."
 )
 
 

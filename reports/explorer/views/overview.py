@@ -33,18 +33,18 @@ def rule(tables: Tables, layer: int) -> list[Any]:
     if not conclusions.PROGRAM.subjects(tables, "accepted"):
         opening = f"No program is accepted. What is shown is the nearest, {label(name)}."
     constants = specs.constants_by_layer(specs.PROGRAMS.of_chosen(tables))
-    meanings = [f"{symbol}: {words}." for symbol, words in symbols(tables).items()]
-    if layer in constants.index:
-        values = (f"{one} = {value:.3g}" for one, value in constants.loc[layer].dropna().items())
-        meanings.append(f"At layer {layer}, {', '.join(values)}.")
+    values = constants.loc[layer].dropna() if layer in constants.index else {}
+    meanings = symbols(tables)
+    meanings |= {one: "A constant of this rule" for one in dict(values) if one not in meanings}
+    terms = [
+        html.Div(
+            [html.Strong(f"{one} = {values[one]:.3g}" if one in values else one), f": {words}"]
+        )
+        for one, words in meanings.items()
+    ]
+    sides = [html.Div(formula(tables), className="formula"), html.Div(terms, className="terms")]
+    summary = html.Summary(f"The rule, and its terms at layer {layer}")
     return [
         html.P([html.Strong(opening), " ", sentences(plainly(name), STEP)]),
-        html.Details(
-            [
-                html.Summary("The rule, and its terms"),
-                html.Div(formula(tables), className="formula"),
-                html.P(sentences(*meanings), className="quiet"),
-            ],
-            open=True,
-        ),
+        html.Details([summary, html.Div(sides, className="row")], open=True),
     ]

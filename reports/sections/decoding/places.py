@@ -11,7 +11,7 @@ from icl_lens.analyses.decoding.ladder import RUNGS
 from icl_lens.analyses.decoding.probing import LEAKS
 from icl_lens.probes.floors.twins import R2_MARGIN
 from icl_lens.reports.finding import HOLDS, Cell, sentences
-from icl_lens.reports.names import in_prose, label, listing
+from icl_lens.reports.names import in_prose, listing
 from icl_lens.reports.wording import fixed, with_interval
 from icl_lens.storage.tables import Tables
 
@@ -55,7 +55,7 @@ def _floor(place: Any) -> str:
 def rivals(places: pd.DataFrame) -> str:
     """Returns the other targets that could account for some places, or an empty text."""
     names = {name for cell in places["may_be"].dropna() for name in cell.split(", ")}
-    return listing(map(label, sorted(names))) if names else ""
+    return listing(map(in_prose, sorted(names))) if names else ""
 
 
 def held(places: pd.DataFrame, how: str = "") -> str:

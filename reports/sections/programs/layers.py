@@ -106,4 +106,5 @@ def _cells(rows: Rows, row: pd.Series) -> Iterator[Cell]:
         specs.STATES, states[states["part"].isin(carried) & (states["layer"] == layer)]
     )
     if len(there):
-        yield Cell(layer, HOLDS, f"the program's {listing(there['part'].unique())}", "state")
+        state = f"{'' if is_accepted else 'nearest '}program's state"
+        yield Cell(layer, HOLDS, f"the {state} ({listing(there['part'].unique())})", "state")
