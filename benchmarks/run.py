@@ -67,7 +67,7 @@ def this_machine() -> str:
 
 
 def as_table(lines: Sequence[str]) -> str:
-    return "\n".join([as_line(HEADER), as_line(["---"] * len(HEADER)), *lines])
+    return "\n".join([as_line(HEADER), "|---" * len(HEADER) + "|", *lines])
 
 
 def as_line(cells: Sequence[str]) -> str:

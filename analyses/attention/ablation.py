@@ -1,4 +1,10 @@
-"""Mean ablation of each head and MLP: its cost to the prediction, and to decoding each target."""
+"""Mean ablation of each head and MLP: its cost to the prediction, and to decoding each target.
+
+An ablation is screened with a head that is fitted to what the intact probe decodes, and scored
+against the true target. That needs few prompts, since it has none of the target's noise, and it
+errs toward a loss. Where a verdict is made, a loss that may reach the margin is measured again,
+with a head that is fitted to the target itself.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache, partial

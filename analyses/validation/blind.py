@@ -1,7 +1,9 @@
 """Blind suites: models drawn at random, with claims that follow from the draw alone.
 
 Where the draw leaves the answer open, such as whether a half-converged iterate is w_OLS, no claim
-is made. That is settled before the model runs.
+is made. That is settled before the model runs. An iterate counts as w_OLS only once it leaves under
+5% of it, and a sum that later steps partly repair may be `stored` or `used`. Planted solvers are
+code, and not weights, so their twins are random MLPs that also average over earlier tokens.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""Scoring extraction: on planted learners of every name, on near misses, and on untrained nets."""
+"""Scoring extraction: on planted learners of every name, on near misses, and on untrained nets.
+
+A planted model has 3 to 5 layers and random constants. A tenth of its first answer cannot be read
+linearly, half as much at each later layer, and each layer loses 0.2% of its state for good.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace

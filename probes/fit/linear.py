@@ -1,4 +1,10 @@
-"""Linear probes on one layer: on each single position, and on the best pooling of a prefix."""
+"""Linear probes on one layer: on each single position, and on the best pooling of a prefix.
+
+For fixed position weights the best probe is a ridge regression. BFGS maximises its R² over those
+weights, from even ones and from the best single token. They are few numbers, so they are sought on
+only some of the prompts, whose activations must fit in memory. The ridge is then fitted on all.
+Validation prompts choose the penalty, and keep the best token if that is better.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass

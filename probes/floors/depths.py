@@ -4,6 +4,22 @@ A twin's score changes little with depth, so fitting five twins at every layer w
 number many times. Instead, three twins at one shallow layer give the spread, and one twin at a few
 deeper layers gives the level. Twins are fitted at a place itself only where those disagree and the
 verdict is open.
+
+1. One twin is fitted at layers 0, 1 and 2, and then at the last layer, half of it, a quarter and so
+   on, down to 5. It goes no deeper than the last place whose R² leads half of the twin's by the
+   margin.
+2. If anything could be found, two more are fitted at layer 2. They give the spread, which for each
+   place is the higher of its own and the median over all targets and heads at its k.
+3. A place's level is the highest at layer 2 and at the measured depths on either side of it. So one
+   twin may show that the floor rises with depth, but not that it falls.
+4. The floor is narrow if that level plus two spreads is within the margin of the lower neighbour's,
+   and the level is within the margin of layer 2's. The ceiling then takes the spread as known,
+   since the margin covers its error. Otherwise it is a t bound with two degrees of freedom.
+5. Where the floor is not narrow, twins are fitted at the place itself, unless the model is within
+   the margin of the lower neighbour's score or leads the ceiling by 0.1.
+
+Once three twins have been fitted at another layer, the nearest such layer takes the part of layer
+2. If layers 1 and 2 are not probed, the first layer after them does.
 """
 
 import math

@@ -98,7 +98,8 @@ def by_k(table: pd.DataFrame, means: pd.DataFrame) -> Plot:
 
 
 def lead(tables: Tables) -> dict[str, str]:
-    return {DOES_IT: CLAIMS[IS_CALIBRATED.answers(tables)["model"]]}
+    [found] = findings(tables)
+    return {DOES_IT: f"{found.claim} {found.evidence.partition(' Its negative')[0]}"}
 
 
 PRESENTER = Presenter(Calibration, "Is it calibrated?", charts, findings, lead=lead, method=method)

@@ -32,7 +32,7 @@ def score(place: Any) -> str:
     if pd.isna(place["floor"]):
         return f"{r2} has no floor to be held against"
     if place.get("single"):
-        return f"{r2}, where {floor}, and the token {place['token']} alone beats its floors"
+        return f"{r2}, where {floor}, and {_token(place)} alone beats its floors"
     if place["found"]:
         return f"{r2} beats every floor, where {floor}"
     if place["r2"] > place["floor_r2"]:
@@ -45,7 +45,13 @@ def one_token(place: Any) -> str:
     if not place["single"]:
         return ""
     ours, floor = fixed(place["single_r2"]), fixed(place["single_floor_r2"])
-    return f"The token {place['token']} alone gives {ours}, against a floor of {floor}."
+    return f"Alone, {_token(place)} gives {ours}, against a floor of {floor}."
+
+
+def _token(place: Any) -> str:
+    """In an encoder, `token` may be a role such as `examples`."""
+    name = place["token"]
+    return f"the token {name}" if name[-1].isdigit() else f"one token of the {name}"
 
 
 def _floor(place: Any) -> str:

@@ -1,4 +1,8 @@
-"""A measurement with its uncertainty, from resampling prompts, which are the independent unit."""
+"""A measurement with its uncertainty, from resampling prompts, which are the independent unit.
+
+An interval's shorter arm is lengthened to the symmetric interval's, up to 2.5 standard errors, and
+no end lies beyond every resample. More than 500 prompts are resampled in 500 groups.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
