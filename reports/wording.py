@@ -1,6 +1,6 @@
 """How a finding's numbers are written. Bounds and intervals are only rounded outward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal
 from typing import Any
 
@@ -37,6 +37,11 @@ def with_interval(row: Any, column: str) -> str:
     if column == "value" and row["low"] < 1e-5:
         return write(row[column])
     return f"{write(row[column])} [{write(row['low'], DOWN)}, {write(row['high'], UP)}]"
+
+
+def span(values: pd.Series, write: Callable[[float], str] = fixed) -> str:
+    """Writes the least and the greatest of some values, or one if they are written alike."""
+    return " to ".join(dict.fromkeys([write(values.min()), write(values.max())]))
 
 
 def significant(value: float, digits: int, rounding: str) -> float:

@@ -11,6 +11,7 @@ from icl_lens.reports import page
 NUMBER = re.compile(r"(?<![\w.:])-?[0-9]+(?:\.[0-9]+)?(?:e[+-]?[0-9]+)?%?(?![\w])")
 IN_TEXT = re.compile(r"[0-9]+(?:\.[0-9]+)?(?:e[+-]?[0-9]+)?")
 SENTENCE_END = re.compile(r"(?<!et al)[.?!](?= |$)")
+PLACES = re.compile(r"\b([Ll]ayer|k)(?:s| =)? ([0-9]+(?:(?:–|, | and )[0-9]+(?![.\w]))*)")
 SMALLEST = 1e-5
 
 
@@ -89,6 +90,13 @@ def faults(result, with_figures=True):
             )
             if not (is_count or as_share or is_among(written, signed)):
                 yield f"{name}: {written} is not in its rows"
+        for column, numbers in PLACES.findall(text):
+            tables_of = finding.rows.by_table().values()
+            known = {
+                v for t in tables_of for c in t if re.search(f"(?i)(^|_){column}$", c) for v in t[c]
+            }
+            if known and (others := set(map(int, re.findall("[0-9]+", numbers))) - known - {0}):
+                yield f"{name}: no row has {column} = {others}"
         if layers := {cell.layer for cell in finding.cells} - set(values):
             yield f"{name}: no row is about {layers}"
         if missing := set(finding.figures) - set(charts):

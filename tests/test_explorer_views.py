@@ -12,6 +12,7 @@ import torch
 
 import icl_lens
 from icl_lens import InputError
+from icl_lens.models.wired.processes import planted_process
 from icl_lens.reports.explorer.events import changed, from_click, replay
 from icl_lens.reports.explorer.prompt import prompt_of
 from icl_lens.reports.explorer.screen import frame, view
@@ -309,12 +310,19 @@ def test_writing_starts_where_w_is_kept_and_moves_the_answer(workspace):
     assert float(effect) > 0.7 and abs(float(unrelated)) < 0.1
     at_layer_0 = show(workspace, **query, layer="0")
     assert "This token is not found to hold w_OLS" in at_layer_0["how.children"]
-    assert "Writing works best in layer" in at_layer_0["how.children"]
+    assert "Try layer" in at_layer_0["how.children"]
     assert "should move" not in at_layer_0["headline.children"]
     assert "should move" in show(workspace, **query)["headline.children"]
     np.testing.assert_allclose(
         trace(show(workspace, **query), 2, "once written"), [2, -1, 0.5, 1], atol=1e-3
     )
+
+
+def test_writing_a_hidden_value_is_not_scored_against_the_donors_labels():
+    model, _ = planted_process("user", 0)
+    [name] = model.task.hyperparameters
+    shown = show(Workspace([model]), view="interventions", action="write", target=name)
+    assert "not tested here" in shown["how.children"] and "T = " not in shown["how.children"]
 
 
 def test_writing_says_so_where_no_token_holds_the_target(small):

@@ -1,5 +1,7 @@
 """`extract` as a user meets it, on models whose program was planted."""
 
+import base64
+import html
 import re
 import runpy
 import shutil
@@ -113,9 +115,26 @@ def test_program_py_is_short_numpy_that_predicts_the_model(folder):
 
 def test_the_page_opens_with_the_program(folder):
     page = (folder / "report.html").read_text()
-    opening = re.sub("<.*?>", "", page.split('<div class="finding">')[1])
+    opening = re.sub("<.*?>", "", page.split('<div class="finding"')[1])
     assert "accepted program is parallel Gram–Schmidt, with a step at layers 1–6" in opening
-    assert "uᵢ ← uᵢ − rate_x" in opening and "def run(" in opening and "nearest rival" in opening
+    assert "uᵢ ← uᵢ − rate_x" in opening and "def run(" in opening and "Ridge " in opening
+    source, lead = (folder / "program.py").read_text(), page.partition("</dl>")[0]
+    assert (
+        base64.b64decode(re.search(r'"program.py" href="[^,]*,([^"]*)', lead)[1]).decode() == source
+    )
+    assert [html.unescape(code) for code in re.findall(r"(?s)<pre.*?>(.*?)</pre>", page)] == [
+        source
+    ]
+
+
+def test_the_table_of_layers_has_each_step_and_a_plain_verdict(folder):
+    result = icl_lens.load_result(folder)
+    layers, sure = result.layers[1:], result.summary["How sure is that?"]
+    assert list(layers["update"]) == [f"Step {n} of parallel Gram–Schmidt" for n in range(1, 7)]
+    verdicts = layers["how_sure"].str.extract(r"^(\w+)")[0].str.lower()
+    assert list(verdicts) == list(result.tables["program_layers"]["verdict"])
+    assert sure.startswith("Supported in part") and "does as well" in sure
+    assert not re.search(r"\d\.\d", sure)
 
 
 @pytest.mark.usefixtures("unrendered")

@@ -51,7 +51,7 @@ def test_a_length_is_used_only_where_the_net_solves_with_it(kind, everywhere, ve
     if verdict == "used":
         assert place["transfer"] == pytest.approx(1, abs=0.15)
         assert place["token"] == "all" or not everywhere
-        assert "Swaps show that it uses length at layer 1" in " ".join(result.summary.values())
+        assert "Swaps show that it uses the length at layer 1" in " ".join(result.summary.values())
         assert result.plot("length-swaps").axes
 
 

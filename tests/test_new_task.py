@@ -69,4 +69,4 @@ def test_messages_know_a_new_tasks_names(registered):
     ],
 )
 def test_a_description_needs_only_the_stored_settings(stored, words):
-    assert words in task_in_words(stored | {"n_dims": 2}, 5)
+    assert words in task_in_words({"task": stored | {"n_dims": 2}, "n_points": 5})

@@ -288,7 +288,8 @@ def test_checkpoints_give_the_plain_nets_gradients_under_a_hook(reentrant):
 
     theirs = cache(lambda block, h: block(h))
     assert_close(cache(partial(checkpoint, use_reentrant=reentrant)), theirs)
-    assert len(theirs) == 8 and torch.utils.checkpoint.CheckpointFunction.backward
+    assert len([name for name in theirs if "resid" in name]) == 8
+    assert torch.utils.checkpoint.CheckpointFunction.backward
 
 
 class Recomputed(torch.autograd.Function):

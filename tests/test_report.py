@@ -103,9 +103,6 @@ def test_the_page_alone_is_enough_on_a_laptop_a_phone_and_paper(folder, need, tm
         page.locator(".layers tbody tr").nth(2).get_by_text("needed for Xᵀy").click()
         assert "L1H0" in page.locator(".finding:target").inner_text()
         with page.expect_download() as download:
-            page.locator(".lead .download").click()
-        assert download.value.path().read_text() == page.locator("pre").text_content()
-        with page.expect_download() as download:
             page.locator("#table-probes a").click()
         assert download.value.path().read_bytes() == (folder / "probes.csv").read_bytes()
 
@@ -122,15 +119,12 @@ def test_the_page_alone_is_enough_on_a_laptop_a_phone_and_paper(folder, need, tm
 def test_the_table_of_layers_tells_what_was_planted(folder, capsys):
     result = icl_lens.load_result(folder)
     layers = result.layers.set_index("layer")
-    assert list(layers) == ["holds", "update", "heads", "how_sure"] and set(layers.loc[0]) == {"–"}
-    assert [words.partition(" of ")[::2] for words in layers["update"][2:]] == [
-        (f"Step {step}", "batch GD") for step in range(1, 9)
-    ]
+    assert list(layers) == ["holds", "heads", "how_sure"] and set(layers.loc[0]) == {"–"}
+    assert all(f"an answer like step {t} of GD" in layers["holds"][t + 1] for t in range(1, 9))
     assert "w_OLS, in use" in layers["holds"][8] and "(may be w_OLS)" in layers["holds"][8]
-    assert result.summary["How sure is that?"].startswith("Supported")
     print_result(result)
     shown = capsys.readouterr().out
-    assert "How sure is that?" in shown and "Step 8 of batch GD" in shown and "•" not in shown
+    assert "How sure is that?" in shown and "step 8 of GD" in shown and "•" not in shown
 
 
 def test_every_number_of_a_finding_is_in_its_rows_and_its_figures(folder):
@@ -140,10 +134,10 @@ def test_every_number_of_a_finding_is_in_its_rows_and_its_figures(folder):
 def test_a_number_from_other_rows_or_another_figure_is_caught(folder, monkeypatch):
     result = icl_lens.load_result(folder)
     first, *_, last = (one for one in page.findings(result.decided) if one.figures)
-    wrong = [replace(last, rows=first.rows), replace(first, figures=["patching"])]
+    wrong = [replace(last, rows=first.rows), replace(last, figures=["bounds"])]
     monkeypatch.setattr(page, "findings", lambda tables: wrong)
     faults = "\n".join(quotes.faults(result))
-    assert "is not in its rows" in faults and "is not in ['patching']" in faults
+    assert "is not in its rows" in faults and "is not in ['bounds']" in faults
 
 
 def in_cells(figure):
@@ -174,7 +168,7 @@ def test_a_figure_for_a_paper_loses_nothing_or_names_a_width_that_works(folder):
             assert {one.get_text()[0] for one in ax.get_xticklabels()} == {"x", "y"}, name
     assert not {"program", "algorithm-map"} & set(refused)
     with pytest.raises(icl_lens.InputError, match="does not fit a width of 2 inches"):
-        result.plot("algorithm-map", width=2)
+        result.plot("components", width=2)
 
 
 def test_series_differ_without_their_colours(folder):

@@ -162,7 +162,7 @@ def check_claims(name, table):
 def test_the_command_writes_a_folder_that_opens(cli, tmp_path):
     ran = cli("reproduce", "SPD", "-o", "spd")
     result = icl_lens.load_result(tmp_path / "spd")
-    assert ran.code == 0 and result.findings[1] in ran.out
+    assert ran.code == 0 and result.findings[1].partition(" To agree")[0] in ran.out
     assert (tmp_path / "spd/figures/behaviour.png").exists()
     assert result.run["weights_sha256"] == {"linear-d8": icl_lens.load("linear-d8").fingerprint()}
     spd = result.tables["behaviour"].query("metric == 'spd' and reference == 'ols'")

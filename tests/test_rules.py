@@ -191,6 +191,6 @@ def test_a_rule_with_a_new_register_needs_no_other_file(with_integral):
     space = Workspace([model])
     space.add_result(result)
     props = show(space, view="program", layer="2")
-    assert f"This step has rate {stored['rate'][2]:.3g}." in str(props)
+    assert f"rate = {stored['rate'][2]:.3g}" in str(props)
     ours, read = (np.array(one["z"]) for one in props["graph-1.figure"]["data"])
     assert ours.shape == (1, 6) and ours == pytest.approx(read, abs=0.05)

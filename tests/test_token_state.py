@@ -208,7 +208,7 @@ def test_a_bad_target_is_refused(small, asked, message):
 def test_the_command_writes_a_folder_that_opens(cli, examples, tmp_path):
     model, own = f"{examples}/own_model.py:looped_gd", f"{examples}/own_questions.py:running_xty"
     ran = cli("probe", model, "--targets", own, "--layers", "0,1", "--n-prompts", 100, "-o", "out")
-    assert ran.code == 0 and "R² = 1.00 [1.00, 1.00] at layer 1" in ran.out
+    assert ran.code == 0 and "at layer 1: R² = 1.00 [1.00, 1.00]" in ran.out
     assert "even a perfect probe fails" in ran.out  # a twin's first step is linear in it too
     table = icl_lens.load_result(tmp_path / "out").table
     assert list(table) == ["model", "target", "control", "layer", "token", "r2", "low", "high"]

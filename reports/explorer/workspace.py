@@ -168,14 +168,18 @@ class Workspace:
         probes: Probes | None,
         settings: Mapping[str, Any],
         source: str,
+        is_one_probe: bool = False,
     ) -> None:
         scored = {}
         for row in PROBE_VERDICTS.of(tables).to_dict("records") if probes else ():
             key = (row["target"], row["head"], row["layer"], row["k"])
             scored[key] = ScoredProbe(cast(Probes, probes)[key], row, in_words(tables, row), source)
         self.probes[name] = scored | self.probes[name]
-        self._findings[name] = [*page.findings(tables), *self._findings[name]]
         self._results[name] += [tables] if probes else []
+        if TEXT.name in tables and name in self.programs:
+            return  # the first program stays, and the table of layers must be about that one
+        if not is_one_probe:
+            self._findings[name] = [*page.findings(tables), *self._findings[name]]
         if TEXT.name in tables:
             ks = settings["extraction"]["k"]
             self.programs[name] = Stepper(self.model(name), tables, ks), source
@@ -212,7 +216,7 @@ class Workspace:
             tables = study.run(Journal())
             with self.lock:
                 probes = study[Probing].probed.probes if fitting.key else None
-                self._add(fitting.model, tables, probes, study.settings, source)
+                self._add(fitting.model, tables, probes, study.settings, source, bool(fitting.key))
         except Exception as error:  # a user's model may raise anything, and the page must say so
             fitting.failure = cause(error)
         finally:

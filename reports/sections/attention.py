@@ -36,7 +36,8 @@ def _length(row: Any) -> str:
 
 def _kernels(tables: Tables) -> Finding:
     rows, decision = Rows(tables), IS_HEAD.about(KERNEL)
-    every = HEADS.of(tables).query("score == @KERNEL").sort_values("value", ascending=False)
+    every = HEADS.of(tables).query("score == @KERNEL")
+    every = every.iloc[(-every["value"].round(2)).argsort(kind="stable")]  # equals stay in order
     named = every[every["site"].isin(decision.subjects(tables, "yes"))]
     best, *others = (
         f"{with_interval({**row, 'r2': row['value']}, 'r2')} of {row['site']}'s uneven "
@@ -50,7 +51,7 @@ def _kernels(tables: Tables) -> Finding:
     return Finding(
         rows,
         claim,
-        f"At most, a kernel explains {best}.",
+        f"{'A' if len(named) else 'At most, a'} kernel explains {best}.",
         "A head whose length changes with the prompt scores less, and so does one that reads y.",
         more=f"It also explains {listing(others)}." if others else "",
         decision=decision,

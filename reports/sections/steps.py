@@ -24,7 +24,7 @@ from icl_lens.reports.finding import HOLDS, Cell, Finding, Rows, sentences
 from icl_lens.reports.names import label, layer_span
 from icl_lens.reports.presenter import Presenter
 from icl_lens.reports.sections.causal.algorithm_map import CLOSEST, plot_distances, plot_steps
-from icl_lens.reports.wording import small, with_interval
+from icl_lens.reports.wording import small, span, with_interval
 from icl_lens.storage.tables import Tables
 
 READOUTS = {"lens": "fitted lens", "own": "the model's own read-out", "weights": "implicit weights"}
@@ -57,10 +57,9 @@ def findings(tables: Tables) -> Iterator[Finding]:
     evidence = []
     for name, own in matched.groupby("algorithm"):
         counts = ["converged" if row.at_limit else str(row.steps) for row in own.itertuples()]
-        distances = dict.fromkeys(small(d) for d in (own["distance"].min(), own["distance"].max()))
         evidence.append(
             f"{label(name)} steps at {layer_span(own['layer'])}: {', '.join(counts)} "
-            f"(distance {' to '.join(distances)})."
+            f"(distance {span(own['distance'], small)})."
         )
     cells = [Cell(at, HOLDS, f"an answer like {step}", "step") for at, step in like.items()]
     limit = (
@@ -85,9 +84,9 @@ def _growth(rows: Rows, name: str) -> str:
     unit = "steps" if shape == "linear" else "doublings"
     every = GROWTH.of(rows.tables).set_index(["readout", "algorithm", "unit"], drop=False)
     row = rows.take(GROWTH, every.loc["lens", name, unit])
-    span = layer_span(range(int(row["first_layer"]), int(row["last_layer"]) + 1))
+    layers = layer_span(range(int(row["first_layer"]), int(row["last_layer"]) + 1))
     rate = f"{with_interval(row, 'per_layer')} {unit} a layer"
-    return f"Over {span}, the steps of {label(name)} grow {shape}ly, by {rate}."
+    return f"Over {layers}, the steps of {label(name)} grow {shape}ly, by {rate}."
 
 
 def charts(tables: Tables) -> Iterator[Chart]:

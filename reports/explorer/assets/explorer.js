@@ -29,7 +29,8 @@ window.lens = (() => {
     if (reply && seen && id === asked && PROMPT.some((key) => reply.query[key] !== seen[key])) commitCell();
     if (id !== asked) return;
     if (reply) show(reply);
-    else if (response && !response.ok) giveUp(response.status);
+    else if (response) giveUp(response.status);
+    else isGone = true;
   }
 
   // The server is there and could not answer, so asking the same again would fail for ever.

@@ -29,6 +29,10 @@ from icl_lens.reports.wording import with_interval
 from icl_lens.tasks.prompts import Prompts
 
 MANY = f"many = icl_lens.sample(model, {N_MANY}, k={{}}, seed={MANY_SEED})"
+NO_TRANSFER = (
+    "Another prompt's value of it need not bring that prompt's answer, so its use is not tested "
+    "here. The report says whether a swap shows it to be used."
+)
 SET = [
     "def set_to(value, *index):",
     "    def hook_function(activation, hook):",
@@ -144,7 +148,11 @@ def _write(state: State, prompt: Prompts, workspace: Workspace) -> Change:
     says = f"The probe below reads {name} from {place} alone, with a held-out R² of {probe.r2:.2f}."
     swaps = writer.swaps(state.target, state.k)
     here = swaps[(swaps["layer"] == state.layer) & (swaps["position"] == state.token)]
-    says += " " + (_swap_test(here) if len(here) else _not_held(state, swaps))
+    chosen = target(state.target, model.task, model.n_points)
+    if not len(here):
+        says += f" {_not_held(state, swaps)}"
+    else:
+        says += f" {_swap_test(here) if chosen.settles_answer else NO_TRANSFER}"
     components = [str(i + 1) for i in range(outputs)]
     bars = [bar("read now", components, probe(own)[0], GREY)]
     axis = {"type": "category"}
@@ -169,7 +177,7 @@ def _write(state: State, prompt: Prompts, workspace: Workspace) -> Change:
         f"hooks = [(name, set_to(changed, {state.token}))]",
         *printed("probe(changed)"),
     ]
-    has_aim = len(here) and target(state.target, model.task, model.n_points).is_weights
+    has_aim = len(here) and chosen.is_weights
     aim = ("your w · x", prompt.x[0] @ wanted) if has_aim else None
     code += ["aim = x[0] @ wanted"] if has_aim else []
     return Change(says, [_setting(state, changed)], code, aim, shown)
@@ -191,7 +199,7 @@ def _not_held(state: State, swaps: pd.DataFrame) -> str:
     where, better = "No token at any layer is", ""
     for best in swaps[:1].itertuples():
         where = "This token is not"
-        better = f" Writing works best in layer {best.layer} at {state.tokens[best.position]}."
+        better = f" Try layer {best.layer} at {state.tokens[best.position]}."
     return (
         f"{where} found to hold {label(state.target)} of all {state.k} examples, so writing here "
         f"only disturbs the stream, and the answer is not expected to follow your values.{better}"

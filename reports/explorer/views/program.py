@@ -144,7 +144,11 @@ def _edit(state: State, stepper: Stepper, prompt: Prompts) -> Part:
     )
     edits = specs.EDITS.of_chosen(stepper.tables)
     for _, row in edits[(edits["part"] == name) & (edits["layer"] == layer)].iterrows():
-        says += f" Over many smaller edits, such moves correlate by {evidence.edited(row)}."
+        says += f" In the report's edits, the moves correlate by {evidence.edited(row)}."
+    says += (
+        " Those stay near states that prompts really give. Scaling does not, so a mismatch here "
+        "may be the encoding's fault, and is no test."
+    )
     return Part(says, [drawn], f"edit(x, y, {name!r}, {layer}, {state.point - 1}, {factor})")
 
 

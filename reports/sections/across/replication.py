@@ -22,7 +22,7 @@ from icl_lens.reports.finding import Finding, Rows, sentences
 from icl_lens.reports.names import algorithm_label, label, layer_span, listing
 from icl_lens.reports.presenter import Presenter
 from icl_lens.reports.sections.across.replication_figures import charts
-from icl_lens.reports.wording import precise, small, some_of, where
+from icl_lens.reports.wording import precise, small, some_of, span, where
 from icl_lens.storage.tables import Tables, TableSpec
 
 
@@ -152,9 +152,8 @@ def _nearest(rows: Rows, variant: str, models: pd.DataFrame, n_seeds: int) -> Fi
     )
     parts = [f"{name} ({_seeds(n, n_seeds)})" for name, n in Counter(nearest).most_common()]
     least = chosen.groupby("model")["value"].min()
-    span = " to ".join(dict.fromkeys([small(least.min()), small(least.max())]))
     claim = f"{variant} is nearest {listing(parts)}."
-    return Finding(rows, claim, f"The mean SPD to it is {span}.")
+    return Finding(rows, claim, f"The mean SPD to it is {span(least, small)}.")
 
 
 def _replicates(variant: str, rows: Rows, places: pd.DataFrame) -> Finding:

@@ -9,7 +9,7 @@ import pandas as pd
 from icl_lens.analyses.behaviour.calibration import IS_CALIBRATED, Calibration, surely_off
 from icl_lens.analyses.behaviour.forecasts import CALIBRATION, CALIBRATION_MEANS, LEVELS
 from icl_lens.reports.canvas import Chart, Plot, band, key, legend_below, panels
-from icl_lens.reports.finding import Finding, Rows, sentences
+from icl_lens.reports.finding import Finding, Rows
 from icl_lens.reports.lead import DOES_IT
 from icl_lens.reports.names import GREY, colour, listing
 from icl_lens.reports.presenter import Presenter
@@ -35,28 +35,30 @@ def findings(tables: Tables) -> Iterator[Finding]:
     rows, answer = Rows(tables), IS_CALIBRATED.answers(tables)["model"]
     means = rows.take(CALIBRATION_MEANS, CALIBRATION_MEANS.of(tables))
     means = means.set_index(["predictor", "metric"])
-    ours, levels = means.loc["model"], listing(f"{level:.0%}" for level in LEVELS.values())
-    evidence = (
-        f"Averaged over k, its central {levels} intervals hold "
-        f"{listing(_quoted(ours.loc[name]) for name in LEVELS)} of the labels. Its negative "
-        f"log-likelihood is {_quoted(ours.loc['nll'])}"
-    )
-    more = []
+    ours, more = means.loc["model"], ""
+    likelihood = f"Its negative log-likelihood is {_quoted(ours.loc['nll'])}"
     limit = "Wide intervals can be calibrated too, and this task has no posterior to set beside it."
     if pd.notna(ours.loc["nll", "gap"]):
-        evidence += f", and the exact posterior's is {_quoted(means.loc['bayes', 'nll'])}"
+        likelihood += f", and the exact posterior's is {_quoted(means.loc['bayes', 'nll'])}"
         gap, limit = _quoted(ours.loc["nll"], "gap", "gap_", 2), ""
-        more.append(f"Paired over prompts, it exceeds the exact posterior's by {gap}.")
-    if len(off := rows.take(CALIBRATION, surely_off(tables).dropna(subset="k"))):
-        more.append(f"Its coverage is off at k = {listing(sorted(set(off['k'].astype(int))))}.")
-    yield Finding(
-        rows,
-        CLAIMS[answer],
-        f"{evidence}.",
-        limit,
-        more=sentences(*more),
-        figures=["calibration"],
-        decision=IS_CALIBRATED,
+        more = f"Paired over prompts, it exceeds the exact posterior's by {gap}."
+    said = partial(Finding, figures=["calibration"], decision=IS_CALIBRATED, more=more)
+    yield said(rows, CLAIMS[answer], f"{_coverage(rows)} {likelihood}.", limit)
+
+
+def _coverage(rows: Rows) -> str:
+    """Returns a sentence on the mean coverage, and on each k where it is surely off."""
+    means = rows.take(CALIBRATION_MEANS, CALIBRATION_MEANS.of(rows.tables))
+    ours = means[means["predictor"] == "model"].set_index("metric")
+    off = rows.take(CALIBRATION, surely_off(rows.tables).dropna(subset="k"))
+    ways = [
+        f"too {'many' if is_over else 'few'} at k = {listing(sorted(set(own['k'].astype(int))))}"
+        for is_over, own in off.groupby(off["excess"] > 0)
+    ]
+    return (
+        f"Averaged over k, its central {listing(f'{level:.0%}' for level in LEVELS.values())} "
+        f"intervals hold {listing(_quoted(ours.loc[name]) for name in LEVELS)} of the labels"
+        f"{'; they hold ' + ', and '.join(ways) if ways else ''}."
     )
 
 
@@ -98,8 +100,7 @@ def by_k(table: pd.DataFrame, means: pd.DataFrame) -> Plot:
 
 
 def lead(tables: Tables) -> dict[str, str]:
-    [found] = findings(tables)
-    return {DOES_IT: f"{found.claim} {found.evidence.partition(' Its negative')[0]}"}
+    return {DOES_IT: f"{CLAIMS[IS_CALIBRATED.answers(tables)['model']]} {_coverage(Rows(tables))}"}
 
 
 PRESENTER = Presenter(Calibration, "Is it calibrated?", charts, findings, lead=lead, method=method)

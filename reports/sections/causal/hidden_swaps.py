@@ -18,7 +18,7 @@ from icl_lens.analyses.causal.hidden_swaps import (
     symbol,
 )
 from icl_lens.reports.canvas import Chart, Plot, legend_below, panels, text
-from icl_lens.reports.finding import Finding, Rows
+from icl_lens.reports.finding import Finding, Rows, sentences
 from icl_lens.reports.names import colour, layer_span, listing
 from icl_lens.reports.presenter import Presenter
 from icl_lens.reports.sections.causal.swaps import (
@@ -68,7 +68,10 @@ def _use(tables: Tables, name: str, own: pd.DataFrame, counted: pd.DataFrame) ->
         f"{top['donor']} into {top['own']}, {TOKENS[top['tokens']]}; "
         f"{controls_of(top, HIDDEN_SWAPS)})"
     )
-    said = partial(said, figures=[f"{short_name(name)}-swaps"])
+    at_site = own[(own["layer"] == top["layer"]) & (own["tokens"] == top["tokens"])]
+    reverse = rows.take(HIDDEN_SWAPS, at_site[at_site["own"] != top["own"]].dropna(subset="effect"))
+    more = (f"The other way, T = {with_interval(r, 'effect')}." for _, r in reverse.iterrows())
+    said = partial(said, figures=[f"{short_name(name)}-swaps"], more=sentences(*more))
     if passed.empty:
         limit = "The model may read it from other directions than the probe does, or infer it anew."
         return said(not_shown, f"The largest lead over the controls is at {largest}.", limit)

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from icl_lens.analyses.causal.controls import SwapTable
 from icl_lens.analyses.causal.verdicts import VERDICTS
 from icl_lens.reports.canvas import band
-from icl_lens.reports.finding import HOLDS, SURE, Cell, Rows
-from icl_lens.reports.names import INK, colour, listing
+from icl_lens.reports.finding import SURE, Cell, Rows
+from icl_lens.reports.names import INK, colour, in_prose, listing
 from icl_lens.reports.sections.decoding import places
 from icl_lens.reports.wording import UP, fixed
 
@@ -43,7 +43,7 @@ def cells_of_use(rows: Rows, target: str) -> Iterator[Cell]:
     used = rows.take(VERDICTS, own[own["verdict"] == "used"])
     for cell in places.cells(used, own["k"].nunique()):
         yield cell
-        yield Cell(cell.layer, SURE, "In use: a swap beats every control", HOLDS)
+        yield Cell(cell.layer, SURE, f"Swapping {in_prose(target)} beats every control", target)
 
 
 def draw(ax: Axes, rows: pd.DataFrame, table: SwapTable, name: str, ink: str) -> None:

@@ -11,7 +11,7 @@ from icl_lens.analyses.decoding import probing
 from icl_lens.analyses.programs.conclusions import PROGRAM
 from icl_lens.analyses.programs.tables import LAYERS
 from icl_lens.probes.floors.twins import R2_MARGIN
-from icl_lens.reports.finding import HOLDS, SURE, Cell, Finding, Rows, sentences
+from icl_lens.reports.finding import SURE, Cell, Finding, Rows, sentences
 from icl_lens.reports.lead import COMPUTES, HOW_SURE, RULED_OUT
 from icl_lens.reports.names import in_prose, label, layer_span, listing
 from icl_lens.reports.presenter import Presenter
@@ -170,8 +170,9 @@ def _first_found(
     how = f"{name} can be decoded linearly," if kind == "linear" else f"An MLP decodes {name}"
     if kind != "linear" and tried_linear:
         how = f"{name} does not beat its floor with the linear head, and an MLP decodes it"
-    ks = sorted(set(places["k"]))
-    some = "" if len(ks) == n_k else f" (at k = {listing(ks)} alone)"
+    ks = sorted(places[places["layer"] == places["layer"].min()]["k"])
+    alone = " alone" if len(ks) == places["k"].nunique() else ""
+    some = "" if len(ks) == n_k else f" (at k = {listing(ks)}{alone})"
     claim = f"{how} first at layer {places['layer'].min()}{some}"
     if len(single := places[places["single"]]):
         claim += f"; from a single token, first at layer {single['layer'].min()}."
@@ -192,7 +193,8 @@ def _cells(tables: Tables, found: dict[str, pd.DataFrame], n_k: int) -> Iterator
         for cell in words.cells(found[kind], n_k, "" if kind == "linear" else ", by an MLP"):
             yield cell
             if LAYERS.name not in tables:
-                yield Cell(cell.layer, SURE, "Decoded, but not shown to be used", HOLDS)
+                sure = f"Probes find {in_prose(cell.subject)}, which is not shown to be used"
+                yield Cell(cell.layer, SURE, sure, cell.subject)
 
 
 def _missing(probes: pd.DataFrame) -> str:

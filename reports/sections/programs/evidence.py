@@ -10,7 +10,7 @@ from icl_lens.analyses.programs import tables as specs
 from icl_lens.reports.finding import BY_HEADS, Cell, Finding, Rows, sentences
 from icl_lens.reports.names import algorithm_label, label, layer_span, listing, role_label
 from icl_lens.reports.sections.attention import head_cells
-from icl_lens.reports.wording import UP, fixed, small, some_of, with_interval
+from icl_lens.reports.wording import UP, fixed, small, some_of, span, with_interval
 from icl_lens.storage.tables import Tables
 
 NO_HEAD, NO_STEP = "No head matches", "a program that takes no step"
@@ -73,7 +73,7 @@ def _inside(rows: Rows) -> Finding:
         f"The lowest R² at any layer is {listing(weakest)}." if weakest != best else "",
     )
     limit = "The encoding also holds x and y, from which later layers could start afresh."
-    claim = "The program's state is in the stream, and can stand in for it."
+    claim = "On average over the layers, its state is in the stream, and can stand in for it."
     return Finding(rows, claim, evidence, limit, more=more, figures=["program"])
 
 
@@ -114,8 +114,13 @@ def _stress(rows: Rows) -> Finding:
     claim = "Reversing the examples does not move any layer clearly as it moves the program."
     if alike := list(map(int, decision.answers(tables))):
         claim = f"Reversing the examples moves {layer_span(alike)} as it moves the program."
-    least, most = fixed(order["correlation"].min()), fixed(order["correlation"].max())
-    evidence = [f"The moves correlate by {least} to {most}."]
+    groups = dict(list(order.groupby(order["layer"].isin(alike))))
+    spans = [
+        f"{span(groups[is_named]['correlation'])}{where * (len(groups) > 1)}"
+        for is_named, where in ((True, " there"), (False, " at the other layers"))
+        if is_named in groups
+    ]
+    evidence = [f"The moves correlate by {', and by '.join(spans)}."]
     if not order["correlation"].any():
         claim, evidence = "The program does not depend on the examples' order.", []
     chosen, best = order["program"].iloc[0], specs.references(tables)["program"].iloc[0]

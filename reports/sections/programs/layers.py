@@ -10,7 +10,7 @@ from icl_lens.analyses.programs import tables as specs
 from icl_lens.reports.finding import HOLDS, SURE, UPDATE, Cell, Finding, Rows, sentences
 from icl_lens.reports.names import label, layer_span, listing
 from icl_lens.reports.sections.programs.tests import faults
-from icl_lens.reports.wording import fixed, some_of
+from icl_lens.reports.wording import some_of, span
 from icl_lens.storage.tables import Tables
 
 VERDICTS = ("identified", "consistent", "unexplained", "idle")
@@ -60,8 +60,7 @@ def finding(tables: Tables) -> Finding:
     if tied := "; ".join(ties(table)):
         evidence.append(f"A{tied[1:]}.")
     if len(edits := named["edit_correlation"].dropna()):
-        span = " to ".join(dict.fromkeys([fixed(edits.min()), fixed(edits.max())]))
-        more.append(f"Where a rule is identified, edits correlate by {span}.")
+        more.append(f"Where a rule is identified, edits correlate by {span(edits)}.")
     for names, own in table[table["verdict"] == "consistent"].groupby("ties", sort=False):
         rivals = listing(map(label, names.split(", ")))
         more.append(f"At {layer_span(own['layer'])}, the tests cannot tell it from {rivals}.")
@@ -93,7 +92,9 @@ def _cells(rows: Rows, row: pd.Series) -> Iterator[Cell]:
     layer, tables = row["layer"], rows.tables
     yield Cell(layer, SURE, how_sure(row))
     if row["verdict"] not in specs.EXPLAINED:
-        yield Cell(layer, UPDATE, "None" if row["verdict"] == "idle" else "Not found")
+        yield Cell(
+            layer, UPDATE, "No step of the program" if row["verdict"] == "idle" else "Not found"
+        )
         return
     is_accepted = conclusions.PROGRAM.subjects(tables, "accepted")
     whole = "" if is_accepted else ", in a program that is not accepted"
