@@ -1,8 +1,7 @@
 """The theme, and the marks that figures share. Nothing here touches pyplot's global state."""
 
 import io
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,7 +13,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -25,10 +23,6 @@ sns = lazy_loader.load("seaborn")  # slow to import, and not every command draws
 subset = lazy_loader.load("fontTools.subset", suppress_warning=True)
 
 WIDTH, DPI = 10.0, 150
-R2_COLOURS, SIGNED_COLOURS = "mako_r", "vlag"
-MOST_ANNOTATED = 130
-IN_A_CELL = "in a cell"
-"""The gid of text that may be broken or turned where its cell of a grid is too small."""
 QUICK_PNG: Any = {"pil_kwargs": {"compress_level": 3}}  # 3% larger than the default, 6
 PLACING_TABLES = ("GDEF", "GPOS", "GSUB", "MATH", "kern")
 MARKERS = "osD^vP<X>*"
@@ -156,6 +150,7 @@ def panels(
         width, across = sheet.width, max(1, min(columns, int(sheet.width / narrowest)))
         heights = [max(1.5, min(h, narrowest)) if columns > 1 else 1.15 * h for h in heights]
     lines = -(-columns // across)
+    across = -(-columns // lines)  # four panels are two and two, and not three and one
     heights = [*([1.4 * banner] if banner else []), *(h for h in heights for _ in range(lines))]
     figure = Plot(figsize=(width, sum(heights) + 0.5), layout="constrained")
     cells = figure.add_gridspec(len(heights), across, height_ratios=heights)
@@ -227,7 +222,7 @@ def band(
 def floor(ax: Axes, places: pd.DataFrame) -> None:
     """Shades what lies below each layer's highest floor."""
     layers, floors = places.sort_values("layer")[["layer", "floor_r2"]].astype(float).T.to_numpy()
-    shade = {"facecolor": (GREY, 0.14), "edgecolor": (GREY, 0.5), "linewidth": 0.5}
+    shade: Any = {"facecolor": (GREY, 0.14), "edgecolor": (GREY, 0.5), "linewidth": 0.5}
     ax.fill_between(layers, -1, floors, label="below the highest floor", zorder=0, **shade)
 
 
@@ -250,46 +245,6 @@ def ranked(ax: Axes, table: pd.DataFrame, value: str, smallest: float) -> None:
 def key(ax: Axes, name: str, **style: Any) -> None:
     """Adds an entry to the legend, for marks that are drawn without one."""
     ax.plot([], [], label=name, **{"color": GREY, "linestyle": "", **style})
-
-
-def heat(ax: Axes, grid: pd.DataFrame, norm: Normalize, colours: Any, words: Any = True) -> None:
-    """Draws a heat map whose first row is at the bottom, and whose cells are 1 wide from 0.
-
-    `words` is each cell's text, or whether to write its number if the map is small enough.
-    """
-    values = grid.astype(float).to_numpy()
-    mesh = ax.pcolormesh(np.ma.masked_invalid(values), cmap=colours, norm=norm)
-    if words is True and grid.size <= MOST_ANNOTATED:
-        words = grid.map("{:.2f}".format)
-    for (row, column), value in np.ndenumerate(values) if not isinstance(words, bool) else ():
-        if not np.isnan(value):
-            is_dark = np.dot(mesh.to_rgba(value)[:3], (0.3, 0.6, 0.1)) < 0.5
-            write(ax, column + 0.5, row + 0.5, words.iloc[row, column], is_dark)
-    for axis, names, most in ((ax.xaxis, grid.columns, 34), (ax.yaxis, grid.index, 17)):
-        kept = thinned(names, -(-len(names) // most) if is_a_sequence(names) else 1)
-        axis.set_ticks(np.add(kept, 0.5), names[kept])
-        axis.set_label_text(names.name or "")
-    ax.spines[:].set_visible(False)
-    ax.tick_params(length=0, bottom=False, left=False)
-
-
-def is_a_sequence(names: Iterable[object]) -> bool:
-    """Returns whether they are numbers or tokens, so that a reader can fill in any left out."""
-    return all(re.fullmatch(r"[xyH]?[0-9]+", str(name)) for name in names)
-
-
-def thinned(names: Sequence[object], every: int) -> list[int]:
-    """Returns the indices of ticks that are `every` apart. Where x and y tokens take turns, they
-    are an odd number apart and end at the query, so that both kinds are named."""
-    if [str(name)[0] for name in names[:2]] == ["x", "y"]:
-        return list(range(len(names) - 1, -1, -(every | 1)))[::-1]
-    return list(range(0, len(names), every))
-
-
-def write(ax: Axes, x: float, y: float, words: object, is_dark: bool, size: float = 7) -> None:
-    """Writes in the middle of a grid's cell."""
-    style: Any = {"ha": "center", "va": "center", "color": "white" if is_dark else INK}
-    ax.text(x, y, str(words), size=size, gid=IN_A_CELL, in_layout=False, **style)
 
 
 def colour_bar(figure: Plot, axes: Any, title: str) -> None:

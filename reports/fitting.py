@@ -12,7 +12,8 @@ from matplotlib.axis import Axis
 from matplotlib.text import Text
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullFormatter
 
-from icl_lens.reports.canvas import IN_A_CELL, Plot, is_a_sequence, thinned
+from icl_lens.reports.canvas import Plot
+from icl_lens.reports.grids import IN_A_CELL, is_a_sequence, thinned
 
 SMALLEST_TYPE, LETTERS_PER_INCH = 7, 15
 TALLEST, LOWEST_PANEL = 9.0, 0.7

@@ -9,9 +9,7 @@ import pandas as pd
 
 from icl_lens.reports.finding import COLUMNS, Finding
 
-TITLES = dict(
-    zip(COLUMNS, ("What it holds", "Its update", "Heads that do it", "How sure"), strict=True)
-)
+TITLES = dict(zip(COLUMNS, ("What it holds", "Its update", "Its heads", "How sure"), strict=True))
 NOTHING = "–"
 READING = (
     "Layer 0 is the embedding, and the heads of block ℓ − 1 write layer ℓ. What is pooled over "

@@ -14,7 +14,7 @@ from icl_lens.reports.canvas import Chart, Plot, Sheet, legend_below, legend_ent
 from icl_lens.reports.fitting import DoesNotFit, fit, fit_panel
 
 WIDTHS = {"column": 3.25, "page": 6.75}
-WIDER = (*WIDTHS, 8, 10, 14, 20)
+WIDER: tuple[str | float, ...] = (*WIDTHS, 8, 10, 14, 20)
 """The widths that are tried for a figure that does not fit."""
 
 

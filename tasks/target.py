@@ -47,6 +47,8 @@ class Target:
     """Whether it estimates w. Xᵀy alone explains much of such a target, which sets a floor."""
     is_latent: bool = False
     """Whether it is a hidden value of the task, which cannot be computed from x and y."""
+    is_logarithm: bool = False
+    """Whether its values are the logarithm of what its name says."""
     settles_answer: bool = True
     """Whether we know that a model which uses it, given another prompt's value, moves toward that
     prompt's answer. If not, a swap that expects such a move and fails has tested nothing."""

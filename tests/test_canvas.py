@@ -7,14 +7,14 @@ import pandas as pd
 from matplotlib.colors import Normalize
 from matplotlib.image import imread
 
-from icl_lens.reports import canvas
+from icl_lens.reports import canvas, grids
 
 
 def drawing():
     figure, [[tiny, cells]] = canvas.panels(1, 2, 1.5)
     tiny.plot([1e-9, 2e-9])  # its "1e-9" pushes the title up
     tiny.set(title="A title that is long enough to reach the number above the axis of this panel")
-    canvas.heat(cells, pd.DataFrame(np.eye(2)), Normalize(0, 1), canvas.R2_COLOURS)
+    grids.heat(cells, pd.DataFrame(np.eye(2)), Normalize(0, 1), grids.R2_COLOURS)
     cells.set(title="A map")
     canvas.colour_bar(figure, [cells], "share")
     return figure

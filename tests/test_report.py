@@ -17,7 +17,7 @@ from test_explorer_browser import QUIET
 
 import icl_lens
 from icl_lens.reports import page
-from icl_lens.reports.canvas import IN_A_CELL
+from icl_lens.reports.grids import IN_A_CELL
 from icl_lens.reports.latex import to_latex
 from icl_lens.reports.paper import inches
 from icl_lens.reports.terminal import print_result

@@ -19,6 +19,7 @@ from icl_lens.options import Options
 from icl_lens.probes.fit.splits import Split
 from icl_lens.probes.sources.source import Live
 from icl_lens.probes.subspace import Subspace, decoder
+from icl_lens.probes.targets.named import target
 from icl_lens.seeds import seeded
 from icl_lens.stats.scores import Scorer
 from icl_lens.stats.significance import threshold
@@ -73,10 +74,11 @@ class Writer:
         """Returns a swap at each layer and position that holds the target, the strongest first.
 
         It copies the directions that writing moves, so its transfer says how well writing works.
+        A target that does not settle the answer has no such transfer, and gets only its places.
         """
         holding = tokens_that_hold(self._probed(name, k)).query("target == @name and k == @k")
-        if holding.empty:
-            return holding
+        if holding.empty or not target(name, self.model.task, self.model.n_points).settles_answer:
+            return holding.sort_values("r2", ascending=False, kind="stable")
         values, generator, swaps = self.many.values(name, k), seeded(MANY_SEED, "write"), []
         for layer, position in zip(holding["layer"], holding["position"], strict=True):
             resid, probe = self.many.resid(layer, k, position), self.probe(name, layer, k, position)

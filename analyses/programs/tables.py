@@ -63,7 +63,7 @@ PROGRAMS.takes_more_columns = True
 LAYERS = TableSpec(
     "program_layers",
     "A verdict for each layer, on the accepted program or else the nearest",
-    "model* layer* rule verdict ties distance recovered edit_correlation failed",
+    "model* layer* rule verdict ties distance recovered edit_correlation failed edits_count?",
     rule=Column("text", "The rule that the program applies there, or `none`"),
     verdict=Column("text", "`identified`, `consistent`, `unexplained` or `idle`"),
     ties=Column("text", "The other rules that do as well there, the nearest first"),
@@ -71,6 +71,7 @@ LAYERS = TableSpec(
     recovered=Column("number", "As in `stitching.csv`"),
     edit_correlation=Column("number", "Of the moves, pooled over the registers edited there"),
     failed=Column("text", "The tests that fail there"),
+    edits_count=Column("flag or blank", "Whether edits there move the answers enough to be a test"),
 )
 CONSTANTS = ProgramTable(
     "program_constants",

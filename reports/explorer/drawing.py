@@ -10,6 +10,7 @@ from torch import Tensor
 
 from icl_lens.errors import InputError
 from icl_lens.reports.names import VERMILION, colour, label
+from icl_lens.tasks.target import Target
 
 Json = dict[str, Any]
 
@@ -43,6 +44,11 @@ def cause(error: Exception) -> str:
 
 def number(value: Tensor | float, style: str = ".4f") -> str:
     return format(float(value), style) if math.isfinite(value) else "an overflow"
+
+
+def values_of(target: Target) -> str:
+    """Returns what a target's numbers are."""
+    return f"the logarithm of the {target.name}" if target.is_logarithm else label(target.name)
 
 
 def printed(*names: str) -> list[str]:

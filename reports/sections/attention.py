@@ -11,7 +11,7 @@ from matplotlib.colors import Normalize
 from icl_lens.analyses.attention import heads as analysis
 from icl_lens.analyses.attention.heads import HEADS, IS_HEAD, KERNEL, NEEDED_FOR_XTY, Components
 from icl_lens.analyses.causal.interventions import INTERVENTIONS
-from icl_lens.reports import canvas
+from icl_lens.reports import canvas, grids
 from icl_lens.reports.canvas import Chart, Plot
 from icl_lens.reports.finding import BY_HEADS, Cell, Finding, Rows, sentences
 from icl_lens.reports.names import listing
@@ -145,10 +145,10 @@ def _by_component(ax: Axes, rows: pd.DataFrame, value: str) -> None:
     grid = grid.round(2) + 0.0  # no "-0.00"
     if value == "value":
         grid = grid.clip(lower=0)
-        canvas.heat(ax, grid, Normalize(0, 1), canvas.R2_COLOURS)
+        grids.heat(ax, grid, Normalize(0, 1), grids.R2_COLOURS)
     else:
         limit = max(0.1, grid.abs().max(axis=None))
-        canvas.heat(ax, grid, Normalize(-limit, limit), canvas.SIGNED_COLOURS)
+        grids.heat(ax, grid, Normalize(-limit, limit), grids.SIGNED_COLOURS)
 
 
 PRESENTER = Presenter(Components, "What do its heads and MLPs do?", charts, findings, terms)

@@ -19,8 +19,9 @@ from icl_lens.analyses.steps.alignment import (
 )
 from icl_lens.analyses.steps.growth import GROWTH
 from icl_lens.analyses.steps.matching import CLOSE
-from icl_lens.reports.canvas import Chart, Plot, colour_bar, heat, legend_below, panels, text
+from icl_lens.reports.canvas import Chart, Plot, colour_bar, legend_below, panels, text
 from icl_lens.reports.finding import HOLDS, Cell, Finding, Rows, sentences
+from icl_lens.reports.grids import heat
 from icl_lens.reports.names import label, layer_span
 from icl_lens.reports.presenter import Presenter
 from icl_lens.reports.sections.causal.algorithm_map import CLOSEST, plot_distances, plot_steps
@@ -35,8 +36,8 @@ def findings(tables: Tables) -> Iterator[Finding]:
     every = rows.take(ALIGNMENT, ALIGNMENT.of(tables).query("algorithm in ('gd', 'newton')"))
     if ALIGNMENT.of(tables)["steps"].isna().all():
         claim = "No layer matches a step of any algorithm tried."
-        evidence = "No layer's read-out is nearer to any iterate than to a constant."
-        yield Finding(rows, claim, evidence, figures=figures)
+        far = "No layer's read-out is nearer to any iterate than to a constant."
+        yield Finding(rows, claim, far, figures=figures)
         return
     matched = every.dropna(subset="steps")
     partway, converged = (

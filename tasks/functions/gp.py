@@ -38,7 +38,8 @@ def _drawn(task: "GaussianProcess", request: Request) -> Target:
         value = context.latents[name]
         return torch.eye(len(KERNELS)).to(context.x)[value] if name == "kernel" else value.log()
 
-    return Target(name, of_context, is_latent=True, settles_answer=False)
+    is_size = name != "kernel"
+    return Target(name, of_context, is_latent=True, is_logarithm=is_size, settles_answer=False)
 
 
 def _dual(task: "GaussianProcess", request: Request) -> Target:

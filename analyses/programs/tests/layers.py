@@ -49,8 +49,9 @@ class LayerJudge:
                 standings = self._rivals(step)
                 failed += [*self._failures(inside, step), *["rivals"] * (1 in standings.values())]
                 row["distance"] = size(entry(self.chosen.score.lenses, step))
-                if inside.edits and (moves := self._edits(inside, layer)):
-                    row["edit_correlation"] = size(moves.correlation)
+                if moves := self._edits(inside, layer):
+                    row["edit_correlation"] = size(moves.correlation) if inside.edits else None
+                    row["edits_count"] = self._matters(inside, layer)
                 if not program.is_idle(step):
                     ties = ", ".join(name for name, standing in standings.items() if standing >= 0)
                     row |= {"rule": program.families[step].name, "ties": ties or None}

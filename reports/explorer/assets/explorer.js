@@ -85,6 +85,7 @@ window.lens = (() => {
     if (reply.earlier) history.pushState(null, "", toAddress(reply.earlier));
     if (search !== location.search) history[isNewEntry ? "pushState" : "replaceState"](null, "", search);
     [base, seen, pending, isWaiting, isNewEntry] = [reply.query, reply.query, [], false, false];
+    document.body.classList.add("ready");  // until then, nothing can be typed that would be lost
     if (changes.above) requestAnimationFrame(showSelectedLayer);
     status(false);
     if (reply.isFitting) poll = setTimeout(() => ask(true), POLL);

@@ -40,6 +40,8 @@ def view(state: State, workspace: Workspace) -> View:
         "select its token, or a head in the lower map to select its layer. All maps share one "
         "scale."
     )
+    if len({head.attention for head in own}) > 1:
+        how += " This block attends more than once, and a token is blank where it takes no part."
     return View(
         how,
         [_one_block(state, shown, block, signed, scale), overview],

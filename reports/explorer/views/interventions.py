@@ -18,7 +18,17 @@ from icl_lens.errors import InputError
 from icl_lens.models.heads import components
 from icl_lens.models.hooks import Hook, overwrite
 from icl_lens.probes.targets.named import target
-from icl_lens.reports.explorer.drawing import Json, View, bar, figure, line, number, printed, safe
+from icl_lens.reports.explorer.drawing import (
+    Json,
+    View,
+    bar,
+    figure,
+    line,
+    number,
+    printed,
+    safe,
+    values_of,
+)
 from icl_lens.reports.explorer.prompt import prompt_of
 from icl_lens.reports.explorer.state import State
 from icl_lens.reports.explorer.views.predictions import BY_LAYER, along_the_prompt, by_layer
@@ -138,17 +148,17 @@ def _setting(state: State, value: Tensor) -> Hook:
 
 
 def _write(state: State, prompt: Prompts, workspace: Workspace) -> Change:
-    model, name = state.model, label(state.target)
+    model = state.model
     if state.target not in model.task.default_targets:
         raise InputError(f"The values of '{state.target}' are not stored with its probes.")
-    writer = workspace.writer(state.name)
+    writer, chosen = workspace.writer(state.name), target(state.target, model.task, model.n_points)
+    name = values_of(chosen)
     probe = writer.probe(state.target, state.layer, state.k, state.token)
     own = inspection.token_of(model, prompt, state.layer, state.token)
     place, outputs = f"layer {state.layer} at {state.tokens[state.token]}", len(probe.bias)
     says = f"The probe below reads {name} from {place} alone, with a held-out R² of {probe.r2:.2f}."
     swaps = writer.swaps(state.target, state.k)
     here = swaps[(swaps["layer"] == state.layer) & (swaps["position"] == state.token)]
-    chosen = target(state.target, model.task, model.n_points)
     if not len(here):
         says += f" {_not_held(state, swaps)}"
     else:
@@ -166,8 +176,9 @@ def _write(state: State, prompt: Prompts, workspace: Workspace) -> Change:
         *printed("probe(own)"),
     ]
     if len(state.weights or ()) != outputs:
+        wanted_numbers = "a number" if outputs == 1 else f"{outputs} numbers"
         got = f" There are {len(state.weights)} now." if state.weights else ""
-        return Change(f"Type {outputs} numbers to write.{got} {says}", code=code, figure=shown)
+        return Change(f"Type {wanted_numbers} to write.{got} {says}", code=code, figure=shown)
     wanted = torch.tensor(state.weights, device=model.device)
     changed = probe.written(own, wanted)
     bars.append(bar("once written", components, probe(changed)[0], VERMILION))

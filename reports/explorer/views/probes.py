@@ -9,7 +9,17 @@ import torch
 
 from icl_lens.analyses.one_prompt.inspection import longest_shown
 from icl_lens.probes.targets.named import target
-from icl_lens.reports.explorer.drawing import Json, View, bar, figure, heat, outline, printed, safe
+from icl_lens.reports.explorer.drawing import (
+    Json,
+    View,
+    bar,
+    figure,
+    heat,
+    outline,
+    printed,
+    safe,
+    values_of,
+)
 from icl_lens.reports.explorer.prompt import prompt_of
 from icl_lens.reports.explorer.state import State
 from icl_lens.reports.explorer.workspace import Key, ScoredProbe, Workspace
@@ -64,14 +74,15 @@ def view(state: State, workspace: Workspace) -> View:
         "decoded = probe.apply(model, x, y)",
         *printed("probe.readout.position_weights", "decoded"),
     ]
+    name = state.target
     if state.target in model.task.default_targets:
-        truth = target(state.target, model.task, model.n_points)
+        name = values_of(truth := target(state.target, model.task, model.n_points))
         if prompt.latents or not truth.is_latent:  # an uploaded prompt has no latents
             bars.append(bar("true", outputs, truth(prompt, k)[0], GREY))
             code.append(
                 f"print('true', icl_lens.target_values({state.target!r}, model, prompt, {k}))"
             )
-    title = f"{safe(state.target)} on this prompt"
+    title = f"On this prompt: {safe(name)}"
     figures.append(figure(title, bars, "component", "", 220, xaxis={"type": "category"}))
     return View(HOW_TO_READ, figures, code, f"{place}. {one.words}")
 

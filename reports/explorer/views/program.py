@@ -87,7 +87,8 @@ def view(state: State, workspace: Workspace) -> View:
             parts.insert(0, _edit(state, stepper, prompt))
     code = [f"steps = icl_lens.stepper(model, {source})"]
     for part in (part for part in parts if part.call):
-        code += [f"pair = steps.{part.call}", *printed("pair.program", "pair.model")]
+        name = part.call.partition("(")[0]
+        code += [f"{name} = steps.{part.call}", *printed(f"{name}.program", f"{name}.model")]
     figures = [one for part in parts for one in part.figures]
     return View(sentences(*(part.says for part in parts)), figures, code, headline, above)
 
@@ -114,7 +115,7 @@ def _head(state: State, stepper: Stepper, prompt: Prompts) -> Part:
     best = matching.loc[matching["correlation"].abs().idxmax()]
     site, pair = best["site"], stepper.scores(prompt.x, prompt.y, best["site"])
     says = (
-        f"{site}'s {evidence.standing(stepper.tables, site)}. They correlate by "
+        f"{site}'s {evidence.standing(stepper.tables, best)}. They correlate by "
         f"{with_interval(best, 'correlation')}"
         f"{', so its colours are the opposite' if best['correlation'] < 0 else ''}."
     )

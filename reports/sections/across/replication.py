@@ -80,7 +80,7 @@ def _on_average(rows: Rows, variant: str, models: pd.DataFrame, n_seeds: int) ->
         return Finding(rows, claim, "A claim about the recipe needs at least three.")
 
     def mean(row: pd.Series) -> str:
-        return precise(*rows.take(SEED_MEANS, row)[["value", "low", "high"]], 2)
+        return precise(rows.take(SEED_MEANS, row)["value"], row["low"], row["high"], 2)
 
     errors, spds = (
         means[means["measure"] == one].nsmallest(1, "value") for one in ("error", "spd")

@@ -8,7 +8,8 @@ from matplotlib.colors import ListedColormap, Normalize
 
 from icl_lens.analyses.across.replication import DECODABLE, EMERGENCE, MODELS, NEAREST, REPLICATION
 from icl_lens.analyses.decoding.ladder import RUNGS
-from icl_lens.reports.canvas import Chart, Plot, band, heat, key, legend_below, marker, panels, text
+from icl_lens.reports.canvas import Chart, Plot, band, key, legend_below, marker, panels, text
+from icl_lens.reports.grids import heat
 from icl_lens.reports.names import GREY, algorithm_label, colour
 from icl_lens.reports.sections.causal.algorithm_map import verdict_key
 from icl_lens.stats.estimate import across_seeds

@@ -9,7 +9,8 @@ from icl_lens.analyses.causal.verdicts import VERDICTS
 from icl_lens.analyses.decoding.ladder import RUNGS
 from icl_lens.analyses.programs.tables import PROGRAMS
 from icl_lens.analyses.steps.alignment import ALIGNMENT
-from icl_lens.reports.canvas import Plot, band, key, legend_below, panels, text, write
+from icl_lens.reports.canvas import Plot, band, key, legend_below, panels, text
+from icl_lens.reports.grids import write
 from icl_lens.reports.names import INK, colour
 from icl_lens.reports.sections.programs.figures import ROW_HEIGHT, plot_program, step_grid
 from icl_lens.storage.tables import Tables

@@ -112,6 +112,8 @@ def swaps(name: str, table: pd.DataFrame) -> Plot:
     groups = list(table.groupby(["own", "donor", "tokens"], sort=False))
     figure, axes = panels(1, len(groups), 2.6, sharey=True)
     for ax, ((own, other, tokens), rows) in zip(axes[0], groups, strict=True):
+        # The whole stream brings the donor's query, so it shows only that the tokens are read.
+        rows = rows.assign(whole_effect=None)
         draw(ax, rows, HIDDEN_SWAPS, "the probe's directions", colour(name))
         title = f"{text(symbol(name))} = {other} into {own},\n{TOKENS[tokens]}"
         ax.set(title=title, xlabel="layer")

@@ -14,7 +14,7 @@ from icl_lens.analyses.causal.interventions import INTERVENTIONS, N_SWAPPED
 from icl_lens.analyses.causal.verdicts import VERDICTS, XTY_COMES_FIRST, Interventions
 from icl_lens.analyses.decoding.decodability import PLACE
 from icl_lens.analyses.decoding.token_verdicts import TOKEN_VERDICTS
-from icl_lens.reports import canvas
+from icl_lens.reports import canvas, grids
 from icl_lens.reports.canvas import Chart, Plot
 from icl_lens.reports.finding import Finding, Rows
 from icl_lens.reports.lead import COMPUTES
@@ -232,7 +232,7 @@ def at_tokens(rows: pd.DataFrame, held: pd.DataFrame, title: str) -> Plot:
 def patching(own: pd.DataFrame) -> Plot:
     grid = own.pivot(index="layer", columns="token", values="effect")[own["token"].unique()]
     figure, axes = canvas.panels(1, 1, 2.8)
-    canvas.heat(axes[0, 0], grid, Normalize(-1, 1), canvas.SIGNED_COLOURS, words=False)
+    grids.heat(axes[0, 0], grid, Normalize(-1, 1), grids.SIGNED_COLOURS, words=False)
     axes[0, 0].set(title=f"k = {own['k'].iloc[0]}")
     canvas.colour_bar(figure, axes, "transfer T")
     return figure

@@ -9,7 +9,7 @@ from matplotlib.artist import setp
 from matplotlib.colors import Normalize
 
 from icl_lens.analyses.decoding.probing import POSITIONS, PROBE_VERDICTS, PROBES, SINGLE_POSITIONS
-from icl_lens.reports import canvas
+from icl_lens.reports import canvas, grids
 from icl_lens.reports.names import INK, colour, label
 from icl_lens.storage.tables import Tables
 
@@ -57,7 +57,7 @@ def heat_maps(tables: Tables) -> canvas.Plot:
         for ax, target in zip(axes[:, column], targets, strict=True):
             own = probes[(probes["target"] == target) & (probes["head"] == kind)]
             scores = own.pivot(index="k", columns="layer", values="r2").round(2) + 0.0
-            canvas.heat(ax, scores, Normalize(0, 1), canvas.R2_COLOURS)
+            grids.heat(ax, scores, Normalize(0, 1), grids.R2_COLOURS)
             found = own.pivot(index="k", columns="layer", values="found").to_numpy(dtype=bool)
             rows, columns = found.nonzero()
             ax.scatter(columns + 0.86, rows + 0.82, label="beats its floors", **DOT)
@@ -99,7 +99,7 @@ def by_token(table: pd.DataFrame, value: str, title: str, high: float | None = N
             own = table[(table["target"] == target) & (table["head"] == kind)]
             grid = own.pivot(index="layer", columns="token", values=value)[own["token"].unique()]
             scale = Normalize(0, high or table[value].quantile(0.98))
-            canvas.heat(ax, grid, scale, canvas.R2_COLOURS, words=False)
+            grids.heat(ax, grid, scale, grids.R2_COLOURS, words=False)
             ax.tick_params(axis="x", rotation=90, labelsize=7)
             ax.set(title=f"{canvas.text(target)}, {canvas.text(kind)} head, k = {own['k'].iloc[0]}")
     canvas.colour_bar(figure, axes, title)

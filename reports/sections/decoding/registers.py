@@ -21,7 +21,7 @@ from icl_lens.analyses.decoding.registers import (
     highest_bounds,
 )
 from icl_lens.probes.symmetry.scanning import N_RANKS
-from icl_lens.reports import canvas
+from icl_lens.reports import canvas, grids
 from icl_lens.reports.finding import HOLDS, Cell, Finding, Rows, sentences
 from icl_lens.reports.lead import RULED_OUT
 from icl_lens.reports.names import BLUE, GREEN, GREY, ORANGE, layer_span, listing, role_label
@@ -115,12 +115,15 @@ def _registers(tables: Tables) -> Finding:
         more.append(f"{name}, in {role_label(role)}: {count} at {layer_span(own['layer'])}.")
     for layer in learned.query("kind == 'w_like'")["layer"].unique():
         cells.append(Cell(layer, HOLDS, "a weight-like register", "register"))
-    weights = REGISTERS.of(tables).query("kind == 'w_like'")
-    top = rows.take(REGISTERS, weights.loc[weights["consistency"].idxmax()])
-    evidence = (
-        f"The best weight-like read-out has a consistency of {with_interval(top, 'consistency')} "
-        f"(layer {top['layer']}, {role_label(top['token'])}; untrained, {fixed(top['untrained'])})."
-    )
+    every = REGISTERS.of(tables)
+    weights, evidence = every[every["kind"] == "w_like"], []
+    if len(own := every[every["low"] > REGISTER].merge(learned[["layer", "token", "kind"]])):
+        clearest = own.loc[(own["consistency"] - own["untrained"]).idxmax()]
+        evidence.append(
+            f"The clearest, a {KINDS[clearest['kind']][0]} one, {_has(rows, clearest)}."
+        )
+    best = weights.loc[weights["consistency"].idxmax()]
+    evidence.append(f"The best weight-like read-out {_has(rows, best)}.")
     kinds = [name for kind, (name, _) in KINDS.items() if kind in set(learned["kind"])]
     claim = "The scan finds no register beyond those of untrained twins."
     if kinds:
@@ -132,7 +135,15 @@ def _registers(tables: Tables) -> Finding:
     )
     rule = f"{RULE}; at most {N_RANKS} of a kind are sought"
     said = partial(Finding, figures=["registers"], own_rule=rule, cells=cells)
-    return said(rows, claim, evidence, limit, more=sentences(*more))
+    return said(rows, claim, sentences(*evidence), limit, more=sentences(*more))
+
+
+def _has(rows: Rows, read_out: pd.Series) -> str:
+    row = rows.take(REGISTERS, read_out)
+    return (
+        f"has a consistency of {with_interval(row, 'consistency')} (layer {row['layer']}, "
+        f"{role_label(row['token'])}; untrained, {fixed(row['untrained'])})"
+    )
 
 
 def charts(tables: Tables) -> Iterator[canvas.Chart]:
@@ -159,7 +170,7 @@ def bounds_map(bounds: pd.DataFrame) -> canvas.Plot:
     grid = bounds.assign(name=names).pivot(index="name", columns="layer", values="bound")
     grid = grid.loc[names.unique()].map(lambda bound: math.ceil(100 * bound) / 100)
     figure, [[ax]] = canvas.panels(1, 1, 0.7 + 0.24 * len(grid))
-    canvas.heat(ax, grid, Normalize(0, 1), canvas.R2_COLOURS)
+    grids.heat(ax, grid, Normalize(0, 1), grids.R2_COLOURS)
     canvas.colour_bar(figure, ax, "bound on R²")
     ax.set(ylabel="token")
     return figure

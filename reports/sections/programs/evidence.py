@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import pandas as pd
 
@@ -15,11 +16,7 @@ from icl_lens.storage.tables import Tables
 
 NO_HEAD, NO_STEP = "No head matches", "a program that takes no step"
 
-ABLATION = {
-    "yes": "scores match {}, and ablation confirms",
-    "no": "scores match {}, but ablation does not confirm",
-    "": "scores match {}",
-}
+ABLATION = {"yes": "; ablation confirms", "no": "; ablation does not confirm"}
 
 
 def findings(tables: Tables) -> Iterator[Finding]:
@@ -146,9 +143,16 @@ def strongest_heads(tables: Tables) -> pd.DataFrame:
     return best.assign(matches=best["site"].isin(conclusions.HEAD_DOES_STEP.answers(tables)))
 
 
-def standing(tables: Tables, site: str) -> str:
+def standing(tables: Tables, head: pd.Series) -> str:
     """Returns what is known of a head whose scores match."""
-    return ABLATION[conclusions.HEAD_IS_NEEDED.answers(tables).get(site, "")].format(_whose(tables))
+    plain = ", as they do plain xᵢ·xⱼ" if _is_plain(head) else ""
+    ablation = ABLATION.get(conclusions.HEAD_IS_NEEDED.answers(tables).get(head["site"], ""), "")
+    return f"scores match {_whose(tables)}{plain}{ablation}"
+
+
+def _is_plain(heads: Any) -> Any:
+    """Returns whether the products of x, which need no program, match a head at least as well."""
+    return abs(heads["plain"]) >= abs(heads["correlation"])
 
 
 def _whose(tables: Tables) -> str:
@@ -161,7 +165,7 @@ def heads(rows: Rows) -> Finding:
     every = rows.take(specs.HEADS, strongest_heads(tables))
     named, others = every[every["matches"]], every[~every["matches"]]
     cells = [Cell(at, BY_HEADS, NO_HEAD) for at in set(others["layer"]) - set(named["layer"])]
-    for words, own in named.groupby(named["site"].map(partial(standing, tables)), sort=False):
+    for words, own in named.groupby(named.index.map(lambda i: standing(tables, named.loc[i]))):
         cells += head_cells(own, words)
     if named.empty:
         evidence = f"The largest correlation is ±{fixed(every['correlation'].abs().max())}."
@@ -170,7 +174,9 @@ def heads(rows: Rows) -> Finding:
     claim = f"At {layer_span(named['layer'])}, heads' scores follow {_whose(tables)}."
     parts = [f"{with_interval(r, 'correlation')} for {r['site']}" for _, r in named.iterrows()]
     least, most = (fixed(size) for size in named["correlation"].abs().agg(["min", "max"]))
-    evidence = f"They correlate by ±{least}{f' to ±{most}' if most != least else ''}."
+    evidence = f"They correlate by ±{least}{f' to ±{most}' if most != least else ''}"
+    plain = list(named[_is_plain(named)]["site"])
+    evidence += f", and plain xᵢ·xⱼ matches {listing(plain)} as well." if plain else "."
     more = (
         f"The correlations are {listing(parts)}. With plain xᵢ·xⱼ, they are "
         f"{listing(map(fixed, named['plain']))}."

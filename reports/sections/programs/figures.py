@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from icl_lens.analyses.programs import conclusions
 from icl_lens.analyses.programs import tables as specs
 from icl_lens.analyses.programs.tests.acceptance import ALIKE
-from icl_lens.reports import canvas
+from icl_lens.reports import canvas, grids
 from icl_lens.reports.canvas import Chart, Plot
 from icl_lens.reports.names import BLUE, GREY, INK, OLIVE, SKY, colour
 from icl_lens.storage.tables import Tables
@@ -97,7 +97,7 @@ def plot_program(ax: Axes, tables: Tables, grid: pd.DataFrame) -> None:
             fill = colour(layers["verdict"][layer]) if title == "verdict" else fill
             box = Rectangle((layer - 0.48, y - 0.46), 0.96, 0.92, facecolor=fill, linewidth=0)
             ax.add_patch(box).set_alpha(1 if title in ("verdict", "step") else 0.13)
-            canvas.write(ax, layer, y, words, title == "step" or words == SHORT["identified"], size)
+            grids.write(ax, layer, y, words, title == "step" or words == SHORT["identified"], size)
     verdict = "accepted program" if is_accepted else "nearest program, which is not accepted"
     title = f"Each layer's step in the {verdict}: {canvas.text(name)}"
     ax.set_yticks(range(len(grid)), grid.index)

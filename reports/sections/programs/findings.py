@@ -105,7 +105,7 @@ def symbols(tables: Tables) -> dict[str, str]:
 def _how_sure(tables: Tables, table: pd.DataFrame) -> str:
     """Returns a verdict on an accepted program, and every way in which it is known to fail."""
     named = table[table["verdict"] == "identified"]["layer"]
-    failures = [*layers.shortfalls(table), *layers.ties(table)]
+    failures = [*layers.shortfalls(table), *layers.ties(table), *layers.untested(table)]
     if tied := [label(name) for name in conclusions.PROGRAM.subjects(tables, "ties")]:
         failures.append(f"the tests cannot tell it from {listing(tied)}")
     if as_near := conclusions.AGAINST_REFERENCE.subjects(tables, "ties", "further"):

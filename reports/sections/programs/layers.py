@@ -52,12 +52,23 @@ def ties(table: pd.DataFrame) -> list[str]:
     return [f"at {layer_span(own['layer'])} {label(name)} does as well" for name, own in nearest]
 
 
+def _is_untested(row: Any) -> bool:
+    counts = row.get("edits_count")
+    return row["verdict"] in specs.EXPLAINED and pd.notna(counts) and not counts
+
+
+def untested(table: pd.DataFrame) -> list[str]:
+    """Returns a clause on the layers that pass without the test of edits, if there are any."""
+    layers = [row["layer"] for _, row in table.iterrows() if _is_untested(row)]
+    return [f"at {layer_span(layers)} edits move too little to test it"] if layers else []
+
+
 def finding(tables: Tables) -> Finding:
     table = (rows := Rows(tables)).take(specs.LAYERS, specs.LAYERS.of(tables))
     named, evidence, more = table[table["verdict"] == "identified"], [], []
     if short := shortfalls(table):
         evidence.append(f"The program falls short: {'; '.join(short)}.")
-    if tied := "; ".join(ties(table)):
+    if tied := "; ".join([*ties(table), *untested(table)]):
         evidence.append(f"A{tied[1:]}.")
     if len(edits := named["edit_correlation"].dropna()):
         more.append(f"Where a rule is identified, edits correlate by {span(edits)}.")
@@ -78,27 +89,31 @@ def finding(tables: Tables) -> Finding:
 
 def how_sure(row: Any) -> str:
     """Returns the verdict of a row of `program_layers`, with its reason."""
+    caveat = "; edits move too little here to test it" if _is_untested(row) else ""
     if row["verdict"] == "consistent":
         rivals = some_of(list(map(label, row["ties"].split(", "))), 2)
-        return f"Consistent, but not told from {rivals}"
+        return f"Consistent, but not told from {rivals}{caveat}"
     if row["verdict"] == "unexplained":
         return f"Unexplained: the program {_fault(row)}"
     if row["verdict"] == "identified":
-        return "Identified: every other rule tried does worse"
+        return f"Identified: every other rule tried does worse{caveat}"
     return "Idle: no step is taken, and none is needed"
 
 
 def _cells(rows: Rows, row: pd.Series) -> Iterator[Cell]:
     layer, tables = row["layer"], rows.tables
     yield Cell(layer, SURE, how_sure(row))
+    is_accepted = conclusions.PROGRAM.subjects(tables, "accepted")
+    step = conclusions.STEP_OF_LAYER.answers(tables).get(str(layer))
+    if row["verdict"] == "unexplained" and is_accepted and row["rule"] != "none":
+        yield Cell(layer, UPDATE, f"Step {step} of {label(row['rule'])} is not confirmed")
+        return
     if row["verdict"] not in specs.EXPLAINED:
         yield Cell(
             layer, UPDATE, "No step of the program" if row["verdict"] == "idle" else "Not found"
         )
         return
-    is_accepted = conclusions.PROGRAM.subjects(tables, "accepted")
     whole = "" if is_accepted else ", in a program that is not accepted"
-    step = conclusions.STEP_OF_LAYER.answers(tables)[str(layer)]
     yield Cell(layer, UPDATE, f"Step {step} of {label(row['rule'])}{whole}")
     # A layer passes only if each register that the program carries on is decoded there.
     carried = {"answer", *specs.EDITS.of_chosen(tables)["part"]}
