@@ -359,7 +359,7 @@ def test_the_program_is_stepped_through_beside_the_model():
     assert np.abs(seen[0] - seen[1]).max() > 0.5
     opening = str(props["above.children"])
     assert all(words in opening for words in result.layers["how_sure"][1:])
-    assert "A step is" in opening and "uᵢ: A vector" in opening
+    assert "A step is" in opening and "A vector that point i keeps" in opening
     assert "No head was compared" in props["how.children"]
 
     for register in ("u", "answer"):

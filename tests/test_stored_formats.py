@@ -86,7 +86,7 @@ SHOWN = {
     ),
     "noise": (
         ["behaviour", "nearest", "shrinkage", "noise-swaps"],
-        ["rises from σ = 0.1 to 1.5", "both ways, at layer 1", "T = 0.99 [0.94, 1.04]"],
+        ["rises from σ = 0.1 to 1.5", "both ways, at layer 1", "T = 1.00 [0.99, 1.00] (layer 1"],
     ),
     "cells": (
         ["probe-maps", "single-tokens", "cells", "cell-tests", "algorithm-map", "patching"],

@@ -150,7 +150,8 @@ class Planted(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.tokens, self.gain = nn.Identity(), nn.Parameter(torch.ones(4, 1, 1))
+        self.tokens, self.query = nn.Identity(), nn.Linear(D + 1, D + 1, bias=False)
+        nn.init.eye_(self.query.weight)  # a twin's is random, so its heads are no kernels
         self.after = nn.Identity()
 
     def forward(self, tokens):
@@ -159,7 +160,9 @@ class Planted(nn.Module):
         near = torch.cat([x, size], dim=-1)
         keys = torch.stack([near / 0.4**2, near / 1.5**2, F.pad(x, (0, 1)), F.pad(y, (D, 0))], 1)
         values = y[:, None, :-1].expand(-1, 4, -1, -1)
-        z = sdpa(asking[:, None] * self.gain, keys[:, :, :-1], values, scale=1.0)
+        z = sdpa(
+            self.query(asking)[:, None].expand(-1, 4, -1, -1), keys[:, :, :-1], values, scale=1.0
+        )
         return self.after(z[..., 0].mT)[:, -1, 0]
 
 

@@ -41,7 +41,8 @@ def _kernels(tables: Tables) -> Finding:
     named = every[every["site"].isin(decision.subjects(tables, "yes"))]
     best, *others = (
         f"{with_interval({**row, 'r2': row['value']}, 'r2')} of {row['site']}'s uneven "
-        f"attention{_length(row)} (a softmax of products explains {fixed(row['products_r2'])})"
+        f"attention{_length(row)} (in untrained twins, {fixed(row['untrained'])}; a softmax of "
+        f"products, {fixed(row['products_r2'])})"
         for row in rows.take(HEADS, named if len(named) else every[:1]).to_dict("records")
     )
     claim = "No head is shown to attend by a kernel of the distance between points."
