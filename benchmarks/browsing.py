@@ -36,7 +36,8 @@ VIEWS = {
     "Attention": "attention",
     "Probes": "probes&k=16&layer=1",
     "Interventions": "interventions&ablate=L0MLP",
-    "Program": "program",
+    "Program": "program&layer=3",
+    "Program, with a register edited": "program&layer=3&factor=0.5",
 }
 
 

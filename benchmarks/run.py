@@ -1,7 +1,7 @@
 """Runs the benchmarks that are named on the command line, or all. Keep the machine idle.
 
-Their rows replace those in docs/benchmarks.md, if they are all of them or if the page is about this
-kind of machine. Results stay in out/bench.
+Their rows replace those in docs/benchmarks.md, which says where each was measured. Results stay in
+out/bench.
 """
 
 import os
@@ -63,7 +63,7 @@ def this_machine() -> str:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     kernels, version = torch.backends.cpu.get_cpu_capability(), torch.__version__.split("+")[0]
     plural = "" if cores == 1 else "s"
-    return f"All figures are from {cores} core{plural}: {name}, {kernels}, torch {version}."
+    return f"{cores} core{plural} of {name}, {kernels}, torch {version}"
 
 
 def as_table(lines: Sequence[str]) -> str:
@@ -86,15 +86,23 @@ def write(parts: Mapping[str, str]) -> None:
 if __name__ == "__main__":
     if unknown := set(asked := sys.argv[1:]) - set(HOMES):
         sys.exit(f"Unknown: {', '.join(unknown)}. Choices: {', '.join(HOMES)}.")
-    old, machine = PAGE.read_text(), this_machine()
+    old = PAGE.read_text()
     lines = {name: re.findall(rf"(?m)^\| `{name}` \|.*", old) for name in HOMES}
+    machines = {
+        name: machine
+        for machine, names in re.findall(r"(?m)^- (.*): (`.*)", old)
+        for name in re.findall(r"\w+", names)
+    }
     for name in asked or HOMES:
-        lines[name] = [as_line([f"`{name}`", *row]) for row in measure(name)] or lines[name]
-    if not asked or machine in old:
-        tables = {
-            table: as_table(
-                [line for name in HOMES if HOMES[name][0] == table for line in lines[name]]
-            )
-            for table in TABLES
-        }
-        write({"run": machine, **tables})
+        if rows := measure(name):
+            lines[name] = [as_line([f"`{name}`", *row]) for row in rows]
+            machines[name] = this_machine()
+    tables = {
+        table: as_table([line for name in HOMES if HOMES[name][0] == table for line in lines[name]])
+        for table in TABLES
+    }
+    where = [
+        f"- {machine}: {', '.join(f'`{name}`' for name in HOMES if machines.get(name) == machine)}"
+        for machine in sorted(set(machines.values()))
+    ]
+    write({"run": "\n".join(where), **tables})

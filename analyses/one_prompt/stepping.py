@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
-from typing import cast
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float
@@ -42,18 +42,23 @@ class Pair:
 
 
 class Stepper:
-    """Compares a stored program with its model, on one prompt x [1, n, d], y [1, n]. Lenses,
-    probes and encoders are fitted once, on demand."""
+    """Compares a stored program with its model, one prompt at a time. Lenses, probes and
+    encoders are fitted once, on demand."""
 
     def __init__(self, model: Model, tables: Tables, ks: Sequence[int]) -> None:
         self.ks = ks
         """The values of k that the program was fitted at."""
         self.model, self.tables, self.rows = model, tables, specs.PROGRAMS.of_chosen(tables)
         self.layers: list[int] = self.rows["layer"].tolist()
+        compared = specs.HEADS.or_empty(tables).sort_values("correlation", key=abs)
+        parts = {one.name: one for one in components(model)}
+        self.heads = {row.site: (parts[row.site], row.source) for row in compared.itertuples()}
+        """Each head that was compared, with the tokens at which its scores match best."""
+        self.role = lru_cache(self._best_role)
         self.program = lru_cache(4)(self._stored_program)
-        self._lenses = lru_cache(4)(lambda k: AnswerLenses.fit(self._runner(k), N_FOR_LENSES))
-        self._probes = lru_cache(4)(self._fit_probes)
-        self._encoders = lru_cache(2)(
+        self.lenses = lru_cache(4)(lambda k: AnswerLenses.fit(self._runner(k), N_FOR_LENSES))
+        self.probes = lru_cache(4)(self._fit_probes)
+        self.encoders = lru_cache(2)(
             lambda k: Encoders(self._runner(k), [self.program(k)], N_FOR_ENCODERS)
         )
 
@@ -84,105 +89,115 @@ class Stepper:
         ]
         return Program(families, self.layers, table)
 
-    def _on(self, x: Array, y: Array) -> tuple[Prompts, ModelRunner, Trace]:
+    def on(self, x: Array, y: Array) -> "Stepped":
+        """Runs the model and the program on one prompt: x [1, n, d] and y [1, n]."""
         x, y = self.model.checked(x, with_last_label(self.model, y))
         if len(x) != 1:
             raise InputError(f"A program is stepped through on one prompt, and x has {len(x)}.")
-        prompt, runner = Prompts(x, y, y), self._runner(k := x.shape[1] - 1)
-        if unfitted := self.obstacle(k, k):
+        if unfitted := self.obstacle(k := x.shape[1] - 1, k):
             raise InputError(unfitted)
-        return prompt, runner, Trace(self.program(k), runner.masked(prompt))
-
-    def _step(self, layer: int) -> int:
-        if layer not in self.layers:
-            raise InputError(f"The program starts at layer {self.layers[0]}, and not at {layer}.")
-        return self.layers.index(layer)
+        return Stepped(self, self._runner(k), Prompts(x, y, y))
 
     def registers(self, k: int) -> dict[str, Register]:
         """Returns what the program keeps, by name, with its answer last."""
         return {one.name: one for one in (*self.program(k).registers, ANSWER)}
 
-    def _register(self, name: str, k: int) -> Register:
-        if name not in (registers := self.registers(k)):
-            raise unknown("register", name, registers)
-        return registers[name]
-
-    def answers(self, x: Array, y: Array, k: int) -> Pair:
-        """Returns the answer after k examples at each of the program's layers, and what the lens
-        reads at each of the model's."""
-        prompt, runner, trace = self._on(x, y)
-        if k not in runner.ks or k not in self.ks:
-            raise InputError(self.obstacle(prompt.k, k) or f"This prompt has {prompt.k} examples.")
-        lens = self._lenses(prompt.k).read(prompt).lenses[:, 0, list(runner.ks).index(k)]
-        return Pair(trace.program.answers(trace.masked)[:, 0, k], lens)
-
-    def role(self, name: str) -> str:
+    def _best_role(self, name: str) -> str:
         """Returns the role of the tokens, other than a lone query, where a register was decoded
         best."""
         states = specs.STATES.of_chosen(self.tables)
         own = states[(states["part"] == name) & (states["token"] != "query")]
         return str(own.groupby("token")["r2"].mean().idxmax()) if len(own) else "x"
 
-    def register(self, x: Array, y: Array, name: str, layer: int) -> Pair:
-        """Returns a register [width, token] after a layer, and what a probe reads of it there."""
-        prompt, runner, trace = self._on(x, y)
-        register, step = self._register(name, prompt.k), self._step(layer)
-        tokens = by_role(runner.tokens, self.model.layout)[self.role(name)]
-        own = at_tokens(trace.after(step), register, tokens)[:, 0]
-        resid = runner.streams(prompt, [token.position for token in tokens])[layer][:, 0]
-        read = self._probes(prompt.k)[name, layer]
-        return Pair(own.T, read(resid).T, [token.name for token in tokens])
-
     def _fit_probes(self, k: int) -> dict[tuple[str, int], Affine]:
-        runner = self._runner(k)
-        prompts, roles = (
-            runner.prompts("stepping", N_FOR_STATE),
-            by_role(runner.tokens, self.model.layout),
-        )
+        runner, probes = self._runner(k), {}
+        prompts = runner.prompts("stepping", N_FOR_STATE)
         trace = Trace(self.program(k), runner.masked(prompts))
-        streams, probes = runner.streams(prompts, range(len(runner.tokens))), {}
-        for (name, register), layer in product(self.registers(k).items(), self.layers):
-            tokens = roles[self.role(name)]
+        streams = runner.streams(prompts, range(len(runner.tokens)))
+        for (name, register), (step, layer) in product(
+            self.registers(k).items(), enumerate(self.layers)
+        ):
+            tokens = by_role(runner.tokens, self.model.layout)[self.role(name)]
             resid = streams[layer][[token.position for token in tokens]]
-            truth = at_tokens(trace.after(self._step(layer)), register, tokens)
+            truth = at_tokens(trace.after(step), register, tokens)
             probes[name, layer] = Ridge().add(resid.flatten(0, 1), truth.flatten(0, 1)).solve()
         return probes
 
-    def scores(self, x: Array, y: Array, head: str) -> Pair:
+
+class Stepped:
+    """One pass of the model and of the program, from which each comparison is read."""
+
+    def __init__(self, stepper: Stepper, runner: ModelRunner, prompt: Prompts) -> None:
+        self._stepper, self._runner, self._prompt = stepper, runner, prompt
+        self._trace = Trace(stepper.program(prompt.k), runner.masked(prompt))
+        self._scores: dict[str, Tensor] = {}
+
+        def keep(scores: Tensor, hook: Any) -> None:
+            self._scores[hook.name] = scores.clone()
+
+        hooks = {head.hook_of("attn_scores") for head, _ in stepper.heads.values()}
+        with runner.model.hooks(fwd_hooks=[(hook, keep) for hook in hooks]):
+            self._answers, self._streams = runner.run(prompt, range(len(runner.tokens)))
+
+    def _step(self, layer: int) -> int:
+        if layer not in (layers := self._stepper.layers):
+            raise InputError(f"The program has layers {layers[0]} to {layers[-1]}; got {layer}.")
+        return layers.index(layer)
+
+    def _register(self, name: str) -> Register:
+        if name not in (registers := self._stepper.registers(self._prompt.k)):
+            raise unknown("register", name, registers)
+        return registers[name]
+
+    def answers(self, k: int) -> Pair:
+        """Returns the answer after k examples at each of the program's layers, and what the lens
+        reads at each of the model's."""
+        runner, trace, n = self._runner, self._trace, self._prompt.k
+        if k not in runner.ks or k not in self._stepper.ks:
+            raise InputError(self._stepper.obstacle(n, k) or f"This prompt has {n} examples.")
+        lenses = self._stepper.lenses(n).at(self._streams[:, runner.queries]).mean(0)
+        own = torch.stack([trace.program.output(state["answer"]) for state in trace.states])
+        ours, theirs = (trace.masked.clip(part)[:, 0] for part in (own, lenses))
+        return Pair(ours[:, k], theirs[:, list(runner.ks).index(k)])
+
+    def register(self, name: str, layer: int) -> Pair:
+        """Returns a register [width, token] after a layer, and what a probe reads of it there."""
+        register, held = self._register(name), self._trace.after(self._step(layer))
+        tokens = by_role(self._runner.tokens, self._runner.model.layout)[self._stepper.role(name)]
+        resid = self._streams[layer, [token.position for token in tokens], 0]
+        read = self._stepper.probes(self._prompt.k)[name, layer](resid)
+        return Pair(at_tokens(held, register, tokens)[:, 0].T, read.T, [t.name for t in tokens])
+
+    def scores(self, head: str) -> Pair:
         """Returns the scores [point, example] of a head's layer in the program, and the head's
         own. Each row is less its mean, which a softmax ignores, and is NaN where i cannot see j."""
-        prompt, runner, trace = self._on(x, y)
-        compared = specs.HEADS.or_empty(self.tables)
-        if (own := compared[compared["site"] == head]).empty:
-            raise unknown("head", head, compared["site"].unique())
-        best, program = own.loc[own["correlation"].abs().idxmax()], trace.program
-        part = next(one for one in components(self.model) if one.name == head)
-        hook, step = part.hook_of("attn_scores"), self._step(best["layer"])
-        scores = self.model.run_with_cache(prompt.x, prompt.y, names_filter=hook)[1][hook]
-        scores = scores[0, part.index, runner.tokens.inputs][:, sources(runner)[best["source"]]]
-        before, sees = list(program.states(trace.masked))[step], trace.masked.sees[:, :-1]
+        if head not in self._stepper.heads:
+            raise unknown("head", head, self._stepper.heads)
+        (part, source), runner, trace = self._stepper.heads[head], self._runner, self._trace
+        scores = self._scores[part.hook_of("attn_scores")][0, part.index, runner.tokens.inputs]
+        program, step, sees = trace.program, self._step(part.layer), trace.masked.sees[:, :-1]
+        before = trace.states[step - 1] if step else next(program.states(trace.masked))
         a = cast(Rule, program.families[step]).scores(trace.masked, before, program.table[step])[0]
-        return Pair(_centred(a, sees), _centred(scores, sees), range(1, prompt.k + 1))
+        theirs = _centred(scores[:, sources(runner)[source]], sees)
+        return Pair(_centred(a, sees), theirs, range(1, self._prompt.k + 1))
 
-    def edit(self, x: Array, y: Array, name: str, layer: int, point: int, factor: float) -> Pair:
+    def edit(self, name: str, layer: int, point: int, factor: float) -> Pair:
         """Multiplies a register of one point, counted from 0, after a layer. Returns how far the
         final answers move, after each number of examples that `columns` lists."""
-        prompt, runner, trace = self._on(x, y)
-        register, step = self._register(name, prompt.k), self._step(layer)
+        runner, trace, prompt = self._runner, self._trace, self._prompt
+        register, step = self._register(name), self._step(layer)
         if (register, layer) not in editable(trace):
             raise InputError(f"The program does not carry its {name} on from layer {layer}.")
         in_range("point", [point], 0, prompt.k)
-        values = (
-            trace.states[step][name] if register.is_per_context else trace.after(step)[register]
-        )
+        before = trace.after(step)
+        values = trace.states[step][name] if register.is_per_context else before[register]
         change = torch.zeros_like(values)
         change[:, point] = (factor - 1) * values[:, point]
-        held, moves = edit(trace, register, step, change)
-        answers, streams = runner.run(prompt, range(len(runner.tokens)))
-        encoders = self._encoders(prompt.k)
+        after, moves = edit(trace, register, step, change)
+        encoders = self._stepper.encoders(prompt.k)
         own = encoders.own(trace.masked)
-        stream = encoders.moved((0, layer), own, streams[layer], trace.after(step), held)
-        found = runner.resumed(prompt, layer, stream) - answers
+        stream = encoders.moved((0, layer), own, self._streams[layer], before, after)
+        found = runner.resumed(prompt, layer, stream) - self._answers
         return Pair(moves[0, runner.ks], found[0], runner.ks)
 
 

@@ -1,10 +1,10 @@
 """What the server holds: models, and what is fitted on them. None of it belongs to one tab."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from icl_lens.analyses.analysis import Study
 from icl_lens.analyses.decoding.probing import PROBE_VERDICTS, Probing
@@ -37,6 +37,7 @@ from icl_lens.storage.tables import Tables
 
 N_FITTING_PROMPTS, MOST_UPLOADS = 4000, 16
 
+T = TypeVar("T")
 Key = tuple[str, str, int, int]
 """Target, head, layer, k."""
 
@@ -78,6 +79,7 @@ class Workspace:
         """Each model's program, with the Python that gives its result."""
         self._results: dict[str, list[Tables]] = {name: [] for name in self.names}
         self._findings: dict[str, list[Finding]] = {name: [] for name in self.names}
+        self._made: dict[Hashable, Any] = {}
         self.uploads: dict[str, dict[str, str]] = {}
         """The queries of the latest files, by a hash that a tab keeps in its address."""
         self.fitting: Fitting | None = None
@@ -105,6 +107,13 @@ class Workspace:
     def layers(self, name: str) -> LayerTable:
         """Returns the table of layers that a model's results make together."""
         return LayerTable.of(self._findings[name], self.model(name).n_layers)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Returns what `make` gave for this key, since results were last added. It is for words
+        that come from the tables, which would otherwise take most of an edit's time."""
+        if key not in self._made:
+            self._made[key] = make()
+        return cast(T, self._made[key])
 
     def registers(self, name: str) -> list[str]:
         if name in self.programs:
@@ -170,7 +179,7 @@ class Workspace:
         source: str,
         is_one_probe: bool = False,
     ) -> None:
-        scored = {}
+        scored, self._made = {}, {}
         for row in PROBE_VERDICTS.of(tables).to_dict("records") if probes else ():
             key = (row["target"], row["head"], row["layer"], row["k"])
             scored[key] = ScoredProbe(cast(Probes, probes)[key], row, in_words(tables, row), source)

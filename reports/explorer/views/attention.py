@@ -31,14 +31,14 @@ def view(state: State, workspace: Workspace) -> View:
     scale = {"zmin": -top * signed, "zmax": top, "hovertemplate": HOVER}
     overview = figure(
         f"What {tokens[state.token]} attends to, in every head",
-        [heat(attended, tokens, rows, signed, **scale)],
+        [heat(attended, tokens, rows, signed, showscale=False, **scale)],
         *("source token", "head", max(260, 9 * len(rows)), "- head"),
         shapes=[outline(None, first, len(own))],
     )
     how = (
         "Each row is a token, and shows how much it attends to those it can see. Click a row to "
-        "select its token, or a head in the lower map to select its layer. All maps share one "
-        "scale."
+        "select its token, or a head in the lower map to select its layer. Both have the "
+        "same colour scale."
     )
     if len({head.attention for head in own}) > 1:
         how += " This block attends more than once, and a token is blank where it takes no part."

@@ -1,15 +1,19 @@
-"""What opens the Program view: the report's table of layers, and the rule with its terms."""
+"""What the Program view takes from the report: its table of layers, the rule with its terms, and
+what it says of one layer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from dash import html
 
+from icl_lens.analyses.one_prompt.stepping import Stepper
 from icl_lens.analyses.programs import conclusions
 from icl_lens.analyses.programs import tables as specs
 from icl_lens.reports.finding import sentences
 from icl_lens.reports.layers import NOTHING, TITLES, LayerTable
 from icl_lens.reports.names import label
+from icl_lens.reports.sections.programs import evidence
 from icl_lens.reports.sections.programs.findings import STEP, formula, plainly, symbols
+from icl_lens.reports.wording import with_interval
 from icl_lens.storage.tables import Tables
 
 
@@ -48,3 +52,34 @@ def rule(tables: Tables, layer: int) -> list[Any]:
         html.P([html.Strong(opening), " ", sentences(plainly(name), STEP)]),
         html.Details([summary, html.Div(sides, className="row")], open=True),
     ]
+
+
+class Reported(NamedTuple):
+    """Sentences on one layer and register, from the rows that the report quotes."""
+
+    of_register: str
+    of_edits: str
+    of_head: str
+    head: str = ""
+    """The head whose scores match best, if any does."""
+
+
+def reported(stepper: Stepper, layer: int, register: str) -> Reported:
+    tables, here = stepper.tables, "layer == @layer and part == @register"
+    of_register, of_edits = f"Its {register} was not tested at this layer.", ""
+    for _, row in specs.STATES.of_chosen(tables).query(here).iterrows():
+        if row["token"] == stepper.role(register):
+            of_register = f"Beyond what a token's own input gives, R² is {evidence.decoded(row)}."
+    for _, row in specs.EDITS.of_chosen(tables).query(here).iterrows():
+        of_edits = f"In the report's edits, the moves correlate by {evidence.edited(row)}."
+    if (heads := evidence.strongest_heads(tables).query("layer == @layer")).empty:
+        return Reported(of_register, of_edits, "No head was compared with this layer's step.")
+    if (matching := heads[heads["matches"]]).empty:
+        return Reported(of_register, of_edits, "No head matches this step, so none is shown.")
+    best = matching.loc[matching["correlation"].abs().idxmax()]
+    sign = ", so its colours are the opposite" if best["correlation"] < 0 else ""
+    of_head = (
+        f"{best['site']}'s {evidence.standing(tables, best)}. They correlate by "
+        f"{with_interval(best, 'correlation')}{sign}."
+    )
+    return Reported(of_register, of_edits, of_head, best["site"])
