@@ -14,6 +14,7 @@ import icl_lens
 from icl_lens import InputError
 from icl_lens.models.wired.processes import planted_process
 from icl_lens.reports.explorer.events import changed, from_click, replay
+from icl_lens.reports.explorer.layout import N_GRAPHS
 from icl_lens.reports.explorer.prompt import prompt_of
 from icl_lens.reports.explorer.screen import frame, view
 from icl_lens.reports.explorer.state import read_state
@@ -58,7 +59,7 @@ WRITING = {"view": "interventions", "action": "write", "target": "w_ols", "weigh
 
 def series(props):
     """Yields the numbers of every curve, bar, map and cloud that a view shows."""
-    for slot in range(4):
+    for slot in range(N_GRAPHS):
         for one in () if props[f"slot-{slot}.hidden"] else props[f"graph-{slot}.figure"]["data"]:
             if one["type"] == "heatmap" and one.get("colorscale", [[0, ""]])[0][1] != "#f3f3f3":
                 yield one["z"]
@@ -367,7 +368,8 @@ def test_the_program_is_stepped_through_beside_the_model():
         predicted, found = (trace(props, 0, name) for name in ("the program", "the model"))
         assert not predicted[0] and np.abs(predicted).max() > 0.01
         np.testing.assert_allclose(found, predicted, atol=0.1 * np.abs(predicted).max())
-    check_its_python_prints_what_it_draws(props, result=result)
+    for shown in (props, show(space, view="program", layer="2")):
+        check_its_python_prints_what_it_draws(shown, result=result)
     assert (
         "Nothing was edited" in show(space, view="program", layer="6", factor="2")["how.children"]
     )

@@ -7,7 +7,7 @@ from dash import dcc, html
 
 from icl_lens.reports.explorer.state import ACTIONS, VIEWS
 
-N_GRAPHS = 4
+N_GRAPHS = 3
 # Plotly's "reset" would go back to the ranges of the first figure that a slot held.
 GRAPH: Any = {
     "displaylogo": False,

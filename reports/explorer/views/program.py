@@ -45,7 +45,8 @@ def obstacle(model: Model) -> str:
 
 def view(state: State, workspace: Workspace) -> View:
     name, layer, k = state.name, state.layer, state.target_k
-    above = overview.layer_table(workspace.layers(name), layer)
+    table = workspace.once(name, partial(workspace.layers, name))
+    above = overview.layer_table(table, layer)
     if name not in workspace.programs:
         advice = "Extract it, which takes a minute or two, or start with --results FOLDER."
         headline = f"{name} has no program yet."
@@ -71,9 +72,10 @@ def view(state: State, workspace: Workspace) -> View:
         headline = f"At layer {layer}, the program answers {ours}, and the model's lens {lens}."
         place = (layer, state.register)
         said = workspace.once((name, *place), partial(overview.reported, stepper, *place))
-        parts += [_register(state, steps, said), _head(steps, said)]
-        if state.factor is not None:
-            parts.insert(0, _edit(state, steps, said))
+        if state.factor is None:
+            parts += [_register(state, steps, said), _head(steps, said)]
+        else:
+            parts = [_edit(state, steps, said), _register(state, steps, said)]
     code = [f"steps = icl_lens.stepper(model, {source}).on(x, y)"]
     for part in (part for part in parts if part.call):
         pair = part.call.partition("(")[0]
@@ -104,7 +106,7 @@ def _register(state: State, steps: Stepped, said: overview.Reported) -> Part:
 def _head(steps: Stepped, said: overview.Reported) -> Part:
     if not (head := said.head):
         return Part(said.of_head)
-    title = f"The program's scores (left) and {head}'s (right), each row less its mean, in their own units"
+    title = f"The program's scores (left) and {head}'s (right), scaled, and centred by row"
     drawn = _side_by_side(title, steps.scores(head), "example j", "point i", has_one_unit=False)
     return Part(said.of_head, [drawn], f"scores({head!r})")
 
