@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import string
@@ -10,6 +11,7 @@ import torch
 
 import icl_lens
 from icl_lens.cli.main import main
+from icl_lens.memory import reuse_freed_memory
 from icl_lens.models.decoder.architecture import Architecture
 from icl_lens.models.decoder.transformer import Transformer
 from icl_lens.reports.canvas import Plot
@@ -19,6 +21,8 @@ from icl_lens.tasks.functions.linear import Linear
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and so do the commands they start
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # by default, a tenth of the time goes on walking torch's objects
+reuse_freed_memory()
 
 TINY_RECIPE = """
 [task]

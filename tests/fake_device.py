@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 DEVICE, CPU = torch.device("lazy", 0), torch.device("cpu")
 BY_THE_FIRST = {"copy_", "expand_as", "view_as", "reshape_as", "__setitem__", "__getitem__"}
@@ -15,17 +14,22 @@ def is_there(tensor):
     return getattr(tensor.untyped_storage(), "is_there", False)
 
 
+def tensors_in(value):
+    if isinstance(value, list | tuple):
+        return [tensor for one in value for tensor in tensors_in(one)]
+    return [value] if isinstance(value, Tensor) else []
+
+
 def placed(result, there):
-    for tensor in tree_leaves(result) if there else ():
-        if isinstance(tensor, Tensor):
-            tensor.untyped_storage().is_there = True
+    for tensor in tensors_in(result) if there else ():
+        tensor.untyped_storage().is_there = True
     return result
 
 
 class FakeDevice(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
-        tensors = [one for one in tree_leaves([args, kwargs]) if isinstance(one, Tensor)]
+        tensors = tensors_in([*args, *kwargs.values()])
         first = bool(tensors) and is_there(tensors[0])
         if name == "__get__" and first and func.__self__.__name__ in ("device", "is_cpu"):
             return DEVICE if func.__self__.__name__ == "device" else False

@@ -28,10 +28,10 @@ def is_among(written, values):
     return bool((np.abs(values - number) < unit * 0.999999).any())
 
 
-def in_rows(finding):
-    """Returns every number in a finding's rows, and the count of its rows."""
+def in_rows(tables):
+    """Returns every number in a finding's tables, and the count of their rows."""
     values, count = [], 0
-    for table in finding.rows.by_table().values():
+    for table in tables:
         count += len(table)
         values += list(table.select_dtypes("number").astype(float).to_numpy().ravel())
         for text in table.select_dtypes(exclude="number").astype(str).to_numpy().ravel():
@@ -72,7 +72,8 @@ def faults(result, with_figures=True):
     tables, pictures = result.decided, {}
     charts = page.charts(tables)
     for finding in page.findings(tables):
-        name, (values, count) = finding.headline[:70], in_rows(finding)
+        tables_of = finding.rows.by_table().values()
+        name, (values, count) = finding.headline[:70], in_rows(tables_of)
         if not count:
             yield f"{name}: it has no rows"
         is_copy = "contrast" in tables  # a side's first answers are copied whole
@@ -91,7 +92,6 @@ def faults(result, with_figures=True):
             if not (is_count or as_share or is_among(written, signed)):
                 yield f"{name}: {written} is not in its rows"
         for column, numbers in PLACES.findall(text):
-            tables_of = finding.rows.by_table().values()
             known = {
                 v for t in tables_of for c in t if re.search(f"(?i)(^|_){column}$", c) for v in t[c]
             }

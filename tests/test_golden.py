@@ -74,7 +74,7 @@ MOST_ROWS = 40
 
 ROUNDING = {"rtol": 0.01, "atol": 0.001}
 """How near every number must be, unless `MOVES` names it."""
-TWINS = r"twins\..*|.*\.(single_)?floor_r2|untrained probes\..*"
+TWINS = r"(twins|twin_floors)\..*|.*\.(single_)?floor_r2|untrained probes\..*"
 MOVES = {
     # A wired model's twins square random numbers in every layer, which magnifies rounding.
     rf".*-wired: ({TWINS})": {"rtol": 0.1, "atol": 0.25},

@@ -23,7 +23,8 @@ def corrected_z(tables: Tables, kind: str = "linear") -> float:
 
 
 def _scores(tables: Tables, kind: str, control: str) -> pd.DataFrame:
-    return tables["probes"].query("head == @kind and control == @control")
+    probes = tables["probes"]
+    return probes[(probes["head"] == kind) & (probes["control"] == control)]
 
 
 def _floors(tables: Tables, kind: str, reads: str = "pooled") -> pd.DataFrame:
@@ -36,9 +37,8 @@ def _floors(tables: Tables, kind: str, reads: str = "pooled") -> pd.DataFrame:
     twins = _scores(tables, kind, "untrained")
     if "twins" in tables:
         ceilings = tables["twin_floors"] if "twin_floors" in tables else twin_floors(tables)
-        twins = ceilings.query("head == @kind and reads == @reads").rename(
-            columns={"ceiling": "r2"}
-        )
+        own = ceilings[(ceilings["head"] == kind) & (ceilings["reads"] == reads)]
+        twins = own.rename(columns={"ceiling": "r2"})
     return ladder.floors(real, _scores(tables, kind, "from_xty"), twins, PLACE, 1)
 
 

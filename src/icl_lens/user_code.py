@@ -127,10 +127,10 @@ def user_function(value: Named) -> UserFunction:
 
 def _forget_neighbours(folder: Path) -> dict[str, types.ModuleType]:
     """Takes out of `sys.modules` whatever was imported from beside a user's file."""
-    found = {}
+    found, beside = {}, os.path.join(folder, "")
     for name, module in list(sys.modules.items()):
         top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__") or ""
-        homes = (f"{folder / top}.py", f"{folder / top}{os.sep}")
+        homes = (f"{beside}{top}.py", f"{beside}{top}{os.sep}")
         if top != "icl_lens" and file.startswith(homes) and not file.startswith(_LIBRARIES):
             found[name] = sys.modules.pop(name)
     return found

@@ -73,15 +73,17 @@ class TableSpec:
     def _typed(self, table: pd.DataFrame) -> pd.DataFrame:
         types = {"whole": "int64", "whole or blank": "Int64", "number": "float64", "flag": "bool"}
         types["flag or blank"] = "boolean"
+        typed = dict(table.items())
         for name, column in self.columns.items():
-            if column.kind == "flag" and not table[name].isin([True, False]).all():
+            given, wanted = typed[name], types.get(column.kind, "str")
+            if given.dtype.name == wanted:
+                continue
+            if column.kind == "flag" and not given.isin([True, False]).all():
                 raise ValueError(f"the column '{name}' must hold True or False.")
-        typed = {}
-        for name, column in self.columns.items():
-            values = table[name].astype(types.get(column.kind, "str"))
+            values = given.astype(wanted)
             # pandas 2 makes a blank text "nan".
-            typed[name] = values.where(table[name].notna()) if values.dtype == object else values
-        return pd.DataFrame({name: typed.get(name, table[name]) for name in table})
+            typed[name] = values.where(given.notna()) if values.dtype == object else values
+        return pd.DataFrame(typed)
 
 
 def assemble(
