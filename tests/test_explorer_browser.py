@@ -33,29 +33,36 @@ def url(need, command):
 
 
 @pytest.fixture(scope="module")
-def browser(url):
+def browser(url, tmp_path_factory):
+    """It has a profile, which keeps the compiled scripts and so halves the time to open a tab."""
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        yield playwright.chromium.launch_persistent_context(
+            tmp_path_factory.mktemp("profile"),
+            executable_path=shutil.which("chromium"),
+            args=QUIET,
+            viewport={"width": 1366, "height": 800},
+        )
 
 
 @pytest.fixture
 def visit(browser, url):
     """Opens tabs, and fails the test on a console error or a request to anywhere else."""
-    context, problems = browser.new_context(viewport={"width": 1366, "height": 800}), []
-    context.on(
-        "request", lambda r: r.url.startswith((url, "data:", "blob:")) or problems.append(r.url)
-    )
-    context.on("console", lambda message: message.type != "error" or problems.append(message.text))
-    context.on("weberror", lambda error: problems.append(error.error))
+    pages, problems = [], []
 
     def open_tab(address=""):
-        page = context.new_page()
+        pages.append(page := browser.new_page())
+        page.on(
+            "request", lambda r: r.url.startswith((url, "data:", "blob:")) or problems.append(r.url)
+        )
+        page.on("console", lambda message: message.type != "error" or problems.append(message.text))
+        page.on("pageerror", lambda error: problems.append(error))
         page.goto(address if address.startswith("http") else url + address)
         expect(page.locator("#graph-0 .main-svg").first).to_be_visible()
         return page
 
     yield open_tab
-    context.close()
+    for page in pages:
+        page.close()
     assert not problems
 
 

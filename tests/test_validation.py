@@ -12,7 +12,7 @@ from scipy.stats import beta
 import icl_lens
 from icl_lens.analyses.causal import transfer as pairs
 from icl_lens.analyses.causal.transfer import transfer
-from icl_lens.analyses.validation import blind, coverage, scoring, wired
+from icl_lens.analyses.validation import blind, coverage, hidden, scoring, wired
 from icl_lens.analyses.validation.suite import Rate, Suite, mark
 from icl_lens.models.restarts import Restarts
 from icl_lens.models.wired.blueprints import Blueprint
@@ -49,6 +49,8 @@ def test_a_planted_solver_runs_what_was_drawn(seed):
 
 def test_a_quick_run_marks_every_claim_and_counts_them(cli, monkeypatch):
     monkeypatch.setattr(wired, "N_PROMPTS", 800)
+    monkeypatch.setattr(hidden, "N_PROMPTS", 400)
+    monkeypatch.setattr("icl_lens.analyses.causal.hidden_swaps.N_FOR_DIRECTIONS", 1000)
     ran = cli("validate", "--quick")
     result = icl_lens.load_result("out/validate")
     table, rates = result.table, result.tables["error_rates"]
