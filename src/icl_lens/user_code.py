@@ -127,7 +127,7 @@ def user_function(value: Named) -> UserFunction:
 
 def _forget_neighbours(folder: Path) -> dict[str, types.ModuleType]:
     """Takes out of `sys.modules` whatever was imported from beside a user's file."""
-    found, beside = {}, os.path.join(folder, "")
+    found, beside = {}, str(folder).rstrip(os.sep) + os.sep
     for name, module in list(sys.modules.items()):
         top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__") or ""
         homes = (f"{beside}{top}.py", f"{beside}{top}{os.sep}")
