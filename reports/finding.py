@@ -35,16 +35,11 @@ class Rows:
         for spec, taken in self._taken.items():
             table = spec.or_empty(self.tables)
             is_taken = pd.Series(False, table.index)
-            by_keys: dict[tuple[str, ...], list[tuple[Any, ...]]] = defaultdict(list)
             for rows in taken:
-                is_frame = isinstance(rows, pd.DataFrame)
-                named = rows if is_frame else {key: [one] for key, one in dict(rows).items()}
-                keys = tuple(key for key in spec.keys if key in named and key in table)
-                by_keys[keys] += zip(*(named[key] for key in keys), strict=True)
-            for keys, values in by_keys.items():
-                own = table[list(keys)]
-                wanted = pd.DataFrame(values, columns=own.columns).astype(own.dtypes)
-                is_taken |= table.index.isin(own.reset_index().merge(wanted)["index"])
+                frame = rows if isinstance(rows, pd.DataFrame) else pd.DataFrame([dict(rows)])
+                keys = [key for key in spec.keys if key in frame and key in table]
+                wanted = frame[keys].astype(table[keys].dtypes).drop_duplicates()
+                is_taken |= table.index.isin(table.reset_index().merge(wanted, on=keys)["index"])
             if is_taken.any():
                 found[spec.name] = table[is_taken].dropna(axis=1, how="all")
         return found

@@ -106,7 +106,8 @@ class Workspace:
 
     def layers(self, name: str) -> LayerTable:
         """Returns the table of layers that a model's results make together."""
-        return LayerTable.of(self._findings[name], self.model(name).n_layers)
+        n_layers = self.model(name).n_layers
+        return self.once(name, lambda: LayerTable.of(self._findings[name], n_layers))
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Returns what `make` gave for this key, since results were last added. It is for words

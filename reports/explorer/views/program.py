@@ -45,8 +45,7 @@ def obstacle(model: Model) -> str:
 
 def view(state: State, workspace: Workspace) -> View:
     name, layer, k = state.name, state.layer, state.target_k
-    table = workspace.once(name, partial(workspace.layers, name))
-    above = overview.layer_table(table, layer)
+    above = overview.layer_table(workspace.layers(name), layer)
     if name not in workspace.programs:
         advice = "Extract it, which takes a minute or two, or start with --results FOLDER."
         headline = f"{name} has no program yet."
@@ -61,21 +60,21 @@ def view(state: State, workspace: Workspace) -> View:
     except InputError as error:
         return View(str(error), above=above)
     answers = steps.answers(k)
-    parts, headline = (
-        [_answers(state, stepper, answers)],
-        f"It starts at layer {stepper.layers[0]}.",
-    )
-    if layer in stepper.layers:
+    if layer not in stepper.layers:
+        headline = f"It starts at layer {stepper.layers[0]}."
+        parts = [_answers(state, stepper, answers)]
+    else:
         ours, lens = map(
             number, (answers.program[stepper.layers.index(layer)], answers.model[layer])
         )
         headline = f"At layer {layer}, the program answers {ours}, and the model's lens {lens}."
         place = (layer, state.register)
         said = workspace.once((name, *place), partial(overview.reported, stepper, *place))
+        register = _register(state, steps, said)
         if state.factor is None:
-            parts += [_register(state, steps, said), _head(steps, said)]
+            parts = [_answers(state, stepper, answers), register, _head(steps, said)]
         else:
-            parts = [_edit(state, steps, said), _register(state, steps, said)]
+            parts = [_edit(state, steps, said), register]
     code = [f"steps = icl_lens.stepper(model, {source}).on(x, y)"]
     for part in (part for part in parts if part.call):
         pair = part.call.partition("(")[0]
