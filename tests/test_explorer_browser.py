@@ -182,6 +182,10 @@ def test_upload_and_download(visit, model, examples, tmp_path):
 def test_views_are_linked_and_a_probe_is_fitted_on_demand(visit):
     page = visit("?model=bottleneck-d4&view=activations&layer=99&k=4")
     expect(page.locator("#layer-message")).to_contain_text("from 0 to 8")
+    page.wait_for_function("""() => {  // a chart may be drawn before it is fitted to its slot
+        const width = selector => document.querySelector(selector).getBoundingClientRect().width;
+        return Math.abs(width("#graph-0 .main-svg") - width("#graph-0")) < 2;
+    }""")
     plot = page.locator("#graph-0 .nsewdrag").bounding_box()
     page.mouse.click(
         plot["x"] + plot["width"] * 7.5 / 9, plot["y"] + plot["height"] * (1 - 5.5 / 9), delay=100
