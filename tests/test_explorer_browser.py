@@ -33,36 +33,29 @@ def url(need, command):
 
 
 @pytest.fixture(scope="module")
-def browser(url, tmp_path_factory):
-    """It has a profile, which keeps the compiled scripts and so halves the time to open a tab."""
+def browser(url):
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch_persistent_context(
-            tmp_path_factory.mktemp("profile"),
-            executable_path=shutil.which("chromium"),
-            args=QUIET,
-            viewport={"width": 1366, "height": 800},
-        )
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
 
 
 @pytest.fixture
 def visit(browser, url):
     """Opens tabs, and fails the test on a console error or a request to anywhere else."""
-    pages, problems = [], []
+    context, problems = browser.new_context(viewport={"width": 1366, "height": 800}), []
+    context.on(
+        "request", lambda r: r.url.startswith((url, "data:", "blob:")) or problems.append(r.url)
+    )
+    context.on("console", lambda message: message.type != "error" or problems.append(message.text))
+    context.on("weberror", lambda error: problems.append(error.error))
 
     def open_tab(address=""):
-        pages.append(page := browser.new_page())
-        page.on(
-            "request", lambda r: r.url.startswith((url, "data:", "blob:")) or problems.append(r.url)
-        )
-        page.on("console", lambda message: message.type != "error" or problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(error))
+        page = context.new_page()
         page.goto(address if address.startswith("http") else url + address)
         expect(page.locator("#graph-0 .main-svg").first).to_be_visible()
         return page
 
     yield open_tab
-    for page in pages:
-        page.close()
+    context.close()
     assert not problems
 
 
@@ -182,10 +175,6 @@ def test_upload_and_download(visit, model, examples, tmp_path):
 def test_views_are_linked_and_a_probe_is_fitted_on_demand(visit):
     page = visit("?model=bottleneck-d4&view=activations&layer=99&k=4")
     expect(page.locator("#layer-message")).to_contain_text("from 0 to 8")
-    page.wait_for_function("""() => {  // a chart may be drawn before it is fitted to its slot
-        const width = selector => document.querySelector(selector).getBoundingClientRect().width;
-        return Math.abs(width("#graph-0 .main-svg") - width("#graph-0")) < 2;
-    }""")
     plot = page.locator("#graph-0 .nsewdrag").bounding_box()
     page.mouse.click(
         plot["x"] + plot["width"] * 7.5 / 9, plot["y"] + plot["height"] * (1 - 5.5 / 9), delay=100
