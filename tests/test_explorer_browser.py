@@ -175,6 +175,8 @@ def test_upload_and_download(visit, model, examples, tmp_path):
 def test_views_are_linked_and_a_probe_is_fitted_on_demand(visit):
     page = visit("?model=bottleneck-d4&view=activations&layer=99&k=4")
     expect(page.locator("#layer-message")).to_contain_text("from 0 to 8")
+    expect(page.locator("#busy")).to_be_hidden()
+    page.wait_for_timeout(2000)  # so that the chart has settled before it is measured
     plot = page.locator("#graph-0 .nsewdrag").bounding_box()
     page.mouse.click(
         plot["x"] + plot["width"] * 7.5 / 9, plot["y"] + plot["height"] * (1 - 5.5 / 9), delay=100
